@@ -1,0 +1,253 @@
+"""The partition step for one cell at a time, while its rows are in cache.
+
+Rows are packed into zero-padded scratch, so the two products need no edge cases, and a width that
+is a power of two does not pile every row onto the same cache sets.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from geobis.kernels.cpu.simd import (
+    advance,
+    flush,
+    kernel,
+    lanes,
+    load,
+    load_strip,
+    load_until,
+    pointer,
+    splat,
+    splat_strip,
+    start,
+    store,
+    store_until,
+    strip_lanes,
+    total,
+)
+
+TILE = 4
+# Columns in a pass of the product: one tile of momentum rows then stays in the first-level cache.
+CHUNK = 1024
+# A dead unit's momentum decays into subnormal numbers, on which some processors crawl.
+NEGLIGIBLE = 1e-32
+
+
+@kernel
+def _aligned(count: int, like: Any) -> Any:
+    padded = np.zeros(count + 16, like.dtype)
+    return padded[(-np.int64(padded.ctypes.data) % 64) // padded.itemsize :]
+
+
+@kernel
+def _pack(source: Any, target: Any, width: int) -> None:
+    step = lanes(source)
+    whole = width - width % step
+    for column in range(0, whole, step):
+        store(target, column, load(source, column))
+    if whole < width:
+        store(target, whole, load_until(source, whole, width))
+
+
+@kernel
+def _pack_momentum(
+    momentum: Any, gradient: Any, decay: float, gain: float, target: Any, width: int
+) -> None:
+    old, new, least = splat(target, decay), splat(target, gain), splat(target, NEGLIGIBLE)
+    step = lanes(target)
+    whole = width - width % step
+    for column in range(0, whole, step):
+        value = flush(old * load(momentum, column) + new * load(gradient, column), least)
+        store(momentum, column, value)
+        store(target, column, value)
+    if whole < width:
+        value = old * load_until(momentum, whole, width) + new * load_until(gradient, whole, width)
+        value = flush(value, least)
+        store_until(momentum, whole, width, value)
+        store(target, whole, value)
+
+
+@kernel
+def _add_totals(target: Any, first: Any, second: Any, third: Any, fourth: Any) -> None:
+    target[0] += total(first)
+    target[1] += total(second)
+    target[2] += total(third)
+    target[3] += total(fourth)
+
+
+@kernel
+def _add_dot_tile(left: Any, right: Any, stride: int, width: int, target: Any, pitch: int) -> None:
+    """Add the 4×4 dot products of four rows of `left` with four of `right` to `target`."""
+    a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(left, 0.0)
+    c0 = c1 = c2 = c3 = d0 = d1 = d2 = d3 = splat(left, 0.0)
+    for column in range(0, width, lanes(left)):
+        x0, x1 = load(right, column), load(right, column + stride)
+        x2, x3 = load(right, column + 2 * stride), load(right, column + 3 * stride)
+        row = load(left, column)
+        a0, a1, a2, a3 = a0 + row * x0, a1 + row * x1, a2 + row * x2, a3 + row * x3
+        row = load(left, column + stride)
+        b0, b1, b2, b3 = b0 + row * x0, b1 + row * x1, b2 + row * x2, b3 + row * x3
+        row = load(left, column + 2 * stride)
+        c0, c1, c2, c3 = c0 + row * x0, c1 + row * x1, c2 + row * x2, c3 + row * x3
+        row = load(left, column + 3 * stride)
+        d0, d1, d2, d3 = d0 + row * x0, d1 + row * x1, d2 + row * x2, d3 + row * x3
+    _add_totals(target, a0, a1, a2, a3)
+    _add_totals(advance(target, pitch), b0, b1, b2, b3)
+    _add_totals(advance(target, 2 * pitch), c0, c1, c2, c3)
+    _add_totals(advance(target, 3 * pitch), d0, d1, d2, d3)
+
+
+@kernel
+def _invert(matrix: Any, size: int, pitch: int) -> None:
+    """Gauss–Jordan in place. The identity plus a skew matrix has pivots of at least 1."""
+    step = lanes(matrix)
+    for pivot in range(size):
+        source = advance(matrix, pivot * pitch)
+        inverse = 1.0 / source[pivot]
+        # With this entry, the row operations below also write the inverse's own column.
+        source[pivot] += 1.0
+        for index in range(size):
+            if index != pivot:
+                row = advance(matrix, index * pitch)
+                factor = splat(matrix, row[pivot] * inverse)
+                for column in range(0, size, step):
+                    store(row, column, load(row, column) - factor * load(source, column))
+        source[pivot] = 1.0
+        for column in range(0, size, step):
+            store(source, column, splat(matrix, inverse) * load(source, column))
+
+
+@kernel
+def _cayley_increment(
+    product: Any,
+    size: int,
+    pitch: int,
+    spread: Any,
+    lengths: Any,
+    offset: float,
+    step_size: float,
+    cap: float,
+    system: Any,
+) -> None:
+    """Replace the products M_i·X_j by R − I, with R the Cayley rotation of the cell's step."""
+    squares = 0.0
+    for i in range(size):
+        system[i * pitch + i] = 0.0
+        for j in range(i):
+            left, right = spread[i] * lengths[j], spread[j] * lengths[i]
+            difference = np.float64(product[i * pitch + j]) - product[j * pitch + i]
+            entry = difference / (np.sqrt(left * left + right * right) + offset)
+            system[i * pitch + j], system[j * pitch + i] = entry, -entry
+            squares += 2.0 * entry * entry
+    half = 0.5 * min(step_size, cap / np.sqrt(squares))
+    for i in range(size):
+        for j in range(size):
+            system[i * pitch + j] *= half
+        system[i * pitch + i] = 1.0
+    _invert(system, size, pitch)
+    for i in range(size):
+        system[i * pitch + i] -= 1.0
+        for j in range(size):
+            product[i * pitch + j] = 2.0 * system[i * pitch + j]
+
+
+@kernel
+def _add_increment(
+    increment: Any, pitch: int, packed: Any, stride: int, matrix: Any, rows: Any, width: int
+) -> None:
+    """Write X + (R − I)X over the cell's rows: a small sum added last keeps its low bits."""
+    size = len(rows)
+    for column in range(0, width, strip_lanes(packed)):
+        for i in range(0, size, TILE):
+            first = second = third = fourth = splat_strip(packed, 0.0)
+            factors = advance(increment, i * pitch)
+            for j in range(size):
+                strip = load_strip(packed, j * stride + column)
+                first += splat_strip(packed, factors[j]) * strip
+                second += splat_strip(packed, factors[pitch + j]) * strip
+                third += splat_strip(packed, factors[2 * pitch + j]) * strip
+                fourth += splat_strip(packed, factors[3 * pitch + j]) * strip
+            old = advance(packed, i * stride + column)
+            first += load_strip(old, 0)
+            store_until(advance(matrix, rows[i] * width), column, width, first)
+            if i + 1 < size:
+                second += load_strip(old, stride)
+                store_until(advance(matrix, rows[i + 1] * width), column, width, second)
+            if i + 2 < size:
+                third += load_strip(old, 2 * stride)
+                store_until(advance(matrix, rows[i + 2] * width), column, width, third)
+            if i + 3 < size:
+                fourth += load_strip(old, 3 * stride)
+                store_until(advance(matrix, rows[i + 3] * width), column, width, fourth)
+
+
+@kernel
+def rotate_cells(
+    first_task: int,
+    last_task: int,
+    addresses: Any,
+    numbers: Any,
+    order: Any,
+    spread: Any,
+    lengths: Any,
+    cell_count: int,
+    width: int,
+    cap: float,
+) -> None:
+    """Step the cells `first_task` to `last_task`, counted across matrices of one shape.
+
+    Each matrix has a row in every array. `addresses` holds its weight, its momentum and its
+    gradient (0 if the momentum is up to date); `numbers` its step size, the offset of the
+    denominator, and the momentum's decay and gain.
+    """
+    height = order.shape[1]
+    most = -(-height // cell_count)
+    pitch = most + -most % 8
+    stride = width + -width % strip_lanes(start(spread)) + lanes(start(spread))
+    scratch = _aligned((pitch + TILE) * stride + pitch * pitch, spread)
+    precise = _aligned(pitch * (pitch + 2), numbers)
+    packed, tile = start(scratch), advance(start(scratch), pitch * stride)
+    product, system = advance(tile, TILE * stride), start(precise)
+    cell_spread = advance(system, pitch * pitch)
+    cell_lengths = advance(cell_spread, pitch)
+
+    for task in range(first_task, last_task):
+        index, cell = task // cell_count, task % cell_count
+        rows = order[index, cell * height // cell_count : (cell + 1) * height // cell_count]
+        size = len(rows)
+        matrix = pointer(addresses[index, 0], spread)
+        momentum = pointer(addresses[index, 1], spread)
+        gradient = pointer(addresses[index, 2], spread)
+        step_size, offset = numbers[index, 0], numbers[index, 1]
+        decay, gain = numbers[index, 2], numbers[index, 3]
+
+        for i in range(size):
+            _pack(advance(matrix, rows[i] * width), advance(packed, i * stride), width)
+            cell_spread[i], cell_lengths[i] = spread[index, rows[i]], lengths[index, rows[i]]
+        for entry in range(pitch * pitch):
+            product[entry] = 0.0
+        for top in range(0, size, TILE):
+            for i in range(top, min(top + TILE, size)):
+                source = advance(momentum, rows[i] * width)
+                target = advance(tile, (i - top) * stride)
+                if addresses[index, 2]:
+                    fresh = advance(gradient, rows[i] * width)
+                    _pack_momentum(source, fresh, decay, gain, target, width)
+                else:
+                    _pack(source, target, width)
+            for column in range(0, width, CHUNK):
+                for j in range(0, size, TILE):
+                    _add_dot_tile(
+                        advance(tile, column),
+                        advance(packed, j * stride + column),
+                        stride,
+                        min(CHUNK, width - column),
+                        advance(product, top * pitch + j),
+                        pitch,
+                    )
+        _cayley_increment(
+            product, size, pitch, cell_spread, cell_lengths, offset, step_size, cap, system
+        )
+        _add_increment(product, pitch, packed, stride, matrix, rows, width)
+    # Numba frees an array after its last use, and pointers into it do not count as uses.
+    scratch[0] = precise[0]

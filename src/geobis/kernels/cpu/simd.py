@@ -1,0 +1,257 @@
+"""Explicit SIMD for Numba: a vector type, and the few operations that the kernels need.
+
+LLVM's auto-vectoriser will not hold a tile of accumulators in registers, which is where the speed
+of a small matrix product comes from. A *vector* fills one register and a *strip* fills several;
+LLVM splits either into what the processor has.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+_WIDE = binding.get_host_cpu_features().get("avx512f", False)
+VECTOR_BYTES = 64 if _WIDE else 32
+# Four strips of accumulators and one of operands must fit in the register file.
+STRIP_BYTES = 256 if _WIDE else 64
+
+_DIGEST = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+_INDEX = ir.IntType(32)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile `function` on first use, without the GIL, cached on disk where that is possible."""
+    # Numba's cache notices edits to the function's own file only, so name it after this one too.
+    function.__qualname__ += f"_{_DIGEST}"
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+    try:
+        return numba.njit(cache=True, **options)(function)
+    except RuntimeError:  # A read-only install with a read-only home.
+        return numba.njit(**options)(function)
+
+
+class Vector(types.Type):
+    """`lanes` floats in registers."""
+
+    def __init__(self, dtype: Any, size: int) -> None:
+        self.dtype = dtype
+        self.lanes = size * 8 // dtype.bitwidth
+        super().__init__(f"Vector({dtype}, {self.lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.dtype).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def _suffix(vector: Vector) -> str:
+    return f"v{vector.lanes}f{vector.dtype.bitwidth}"
+
+
+def _call(builder: Any, name: str, result: Any, arguments: list[Any], **flags: Any) -> Any:
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    function = cgutils.get_or_insert_function(builder.module, signature, name)
+    return builder.call(function, arguments, **flags)
+
+
+def _shuffle(builder: Any, left: Any, right: Any, lanes: list[int]) -> Any:
+    mask = ir.Constant(ir.VectorType(_INDEX, len(lanes)), lanes)
+    return builder.shuffle_vector(left, right, mask)
+
+
+def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    return _shuffle(builder, builder.insert_element(empty, value, _INDEX(0)), empty, [0] * lanes)
+
+
+def _locate(context: Any, builder: Any, vector: Vector, base: Any, index: Any) -> Any:
+    target = context.get_value_type(vector).as_pointer()
+    return builder.bitcast(builder.gep(base, [index]), target)
+
+
+def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+    positions = ir.Constant(ir.VectorType(_INDEX, lanes), list(range(lanes)))
+    limit = _broadcast(builder, builder.trunc(count, _INDEX), lanes)
+    return builder.icmp_signed("<", positions, limit)
+
+
+@intrinsic
+def pointer(_: Any, address: Any, like: Any) -> Any:
+    """The integer `address` as a pointer to elements of the array `like`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.inttoptr(values[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(address, like), emit
+
+
+@intrinsic
+def start(_: Any, array: Any) -> Any:
+    """A pointer to an array's first element. The caller keeps the array alive."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return context.make_array(array)(context, builder, values[0]).data
+
+    return types.CPointer(array.dtype)(array), emit
+
+
+@intrinsic
+def advance(_: Any, base: Any, count: Any) -> Any:
+    """The pointer `count` elements after `base`."""
+    return base(base, types.intp), lambda _, builder, __, values: builder.gep(values[0], values[1:])
+
+
+def _operations(size: int) -> tuple[Any, Any, Any, Any]:
+    @intrinsic
+    def lanes(_: Any, base: Any) -> Any:
+        count = Vector(base.dtype, size).lanes
+        return types.intp(base), lambda context, *_: context.get_constant(types.intp, count)
+
+    @intrinsic
+    def splat(_: Any, base: Any, value: Any) -> Any:
+        vector = Vector(base.dtype, size)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return _broadcast(builder, values[1], vector.lanes)
+
+        return vector(base, base.dtype), emit
+
+    @intrinsic
+    def load(_: Any, base: Any, index: Any) -> Any:
+        vector = Vector(base.dtype, size)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return builder.load(_locate(context, builder, vector, *values), align=4)
+
+        return vector(base, types.intp), emit
+
+    @intrinsic
+    def load_until(_: Any, base: Any, index: Any, end: Any) -> Any:
+        vector = Vector(base.dtype, size)
+
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            source = _locate(context, builder, vector, values[0], values[1])
+            mask = _first_lanes(builder, builder.sub(values[2], values[1]), vector.lanes)
+            zero = context.get_value_type(vector)(None)
+            name = f"llvm.masked.load.{_suffix(vector)}.p0"
+            return _call(builder, name, zero.type, [source, _INDEX(4), mask, zero])
+
+        return vector(base, types.intp, types.intp), emit
+
+    return lanes, splat, load, load_until
+
+
+# `splat(base, value)` takes its element type from the pointer `base`. `load_until` reads zeros
+# from `end` on, and touches no memory there.
+lanes, splat, load, load_until = _operations(VECTOR_BYTES)
+strip_lanes, splat_strip, load_strip, load_strip_until = _operations(STRIP_BYTES)
+
+
+@intrinsic
+def store(_: Any, base: Any, index: Any, vector: Any) -> Any:
+    """Write a vector or strip at `base[index]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _locate(context, builder, vector, *values[:2]), align=4)
+
+    return types.void(base, types.intp, vector), emit
+
+
+@intrinsic
+def store_until(_: Any, base: Any, index: Any, end: Any, vector: Any) -> Any:
+    """Write those lanes that fall before `base[end]`."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        target = _locate(context, builder, vector, *values[:2])
+        remaining = builder.sub(values[2], values[1])
+        whole = builder.icmp_signed(">=", remaining, remaining.type(vector.lanes))
+        # Masked stores are slow on several processors, so keep them for the tail.
+        with builder.if_else(whole, likely=True) as (plain, masked):
+            with plain:
+                builder.store(values[3], target, align=4)
+            with masked:
+                mask = _first_lanes(builder, remaining, vector.lanes)
+                name = f"llvm.masked.store.{_suffix(vector)}.p0"
+                _call(builder, name, ir.VoidType(), [values[3], target, _INDEX(4), mask])
+
+    return types.void(base, types.intp, types.intp, vector), emit
+
+
+@intrinsic
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        zero = context.get_constant(vector.dtype, -0.0)
+        name = f"llvm.vector.reduce.fadd.{_suffix(vector)}"
+        return _call(builder, name, zero.type, [zero, values[0]], fastmath=("reassoc",))
+
+    return vector.dtype(vector), emit
+
+
+@intrinsic
+def flush(_: Any, vector: Any, threshold: Any) -> Any:
+    """Zero the lanes whose magnitude is below `threshold`'s."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        size = _call(builder, f"llvm.fabs.{_suffix(vector)}", values[0].type, [values[0]])
+        small = builder.fcmp_ordered("<", size, values[1])
+        return builder.select(small, values[0].type(None), values[0])
+
+    return vector(vector, threshold), emit
+
+
+@intrinsic
+def transpose_tile(_: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    """Copy a square tile, one vector wide, transposing it in registers."""
+    vector = Vector(source.dtype, VECTOR_BYTES)
+    count, half = vector.lanes, vector.lanes // 2
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def row(base: Any, stride: Any, index: int) -> Any:
+            return _locate(context, builder, vector, base, builder.mul(stride, stride.type(index)))
+
+        rows = [builder.load(row(values[0], values[1], index), align=4) for index in range(count)]
+        # Interleaving the two halves log2(count) times is a transposition.
+        low = [lane // 2 + count * (lane % 2) for lane in range(count)]
+        for _ in range(count.bit_length() - 1):
+            rows = [
+                _shuffle(builder, rows[index], rows[index + half], [lane + shift for lane in low])
+                for index in range(half)
+                for shift in (0, half)
+            ]
+        for index, value in enumerate(rows):
+            builder.store(value, row(values[2], values[3], index), align=4)
+
+    return types.void(source, types.intp, target, types.intp), emit
+
+
+def _define_arithmetic(instruction: str, *operations: Any) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            return getattr(builder, instruction)(*values, flags=("contract",))
+
+        return left(left, right), emit
+
+    def choose(left: Any, right: Any) -> Any:
+        if isinstance(left, Vector) and left == right:
+            return lambda left, right: apply(left, right)
+        return None
+
+    for operation in operations:
+        overload(operation, strict=False)(choose)
+
+
+_define_arithmetic("fadd", operator.add, operator.iadd)
+_define_arithmetic("fsub", operator.sub, operator.isub)
+_define_arithmetic("fmul", operator.mul)
