@@ -1,0 +1,20 @@
+"""Training under orthogonality and other manifold constraints, at the cost of plain Adam."""
+
+from geobis import analysis
+from geobis.designs.standalone import sample, water_fill
+from geobis.geometry.constraints import constraint_error, project_
+from geobis.optim.costs import measure_costs
+from geobis.optim.groups import param_groups
+from geobis.optim.optimizers import SGD, Adam
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "analysis",
+    "constraint_error",
+    "measure_costs",
+    "param_groups",
+    "project_",
+    "sample",
+    "water_fill",
+]

@@ -1,0 +1,25 @@
+"""The hot loops: `reference` states each in plain PyTorch, and `cpu` and `gpu` make them fast.
+
+The three modules offer the same functions. The fast ones are imported on first use, so importing
+geobis loads neither Numba nor Triton.
+"""
+
+import importlib
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@cache
+def _select(device_type: str, dtype: torch.dtype) -> Any:
+    name = "reference"
+    if device_type == "cpu" and dtype in (torch.float32, torch.float64):
+        name = "cpu"
+    return importlib.import_module(f"geobis.kernels.{name}")
+
+
+def backend(tensor: Tensor) -> Any:
+    """The module whose kernels suit this tensor's device and type."""
+    return _select(tensor.device.type, tensor.dtype)

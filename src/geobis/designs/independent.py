@@ -1,0 +1,42 @@
+"""Designs that take each block independently: water-filled (the paper's GeoBIS), or uniform."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from geobis.designs.base import Allowance, Population, Sample
+from geobis.designs.stream import Stream
+from geobis.kernels import backend, reference
+
+
+def water_filled(scores: Tensor, allowance: Allowance) -> Tensor:
+    """The probabilities that minimise Σ score²/probability for each row of scores."""
+    level, floor = backend(scores).water_level(scores, allowance.budget, allowance.floor)
+    return reference.fill(scores, level[:, None], floor[:, None])
+
+
+def draw_bernoulli(population: Population, allowance: Allowance, stream: Stream) -> Sample:
+    """Take each block with its water-filled probability, computed for drawn blocks only."""
+    scores = population.scores()
+    kernels = backend(scores)
+    level, floor = kernels.water_level(scores, allowance.budget, allowance.floor)
+    indices = kernels.draw_independently(scores, level, floor, stream.key())
+    matrix = indices // population.count
+    return Sample(indices, reference.fill(scores.take(indices), level[matrix], floor[matrix]))
+
+
+def draw_uniform(population: Population, allowance: Allowance, stream: Stream) -> Sample:
+    """Take each block with probability budget/count, in time proportional to the budget."""
+    chance = allowance.budget / population.count
+    expected = population.matrices * allowance.budget
+    decay = math.log1p(-chance) if chance < 1 else -math.inf
+    runs, reached = [], -1
+    # The gaps between drawn blocks are geometric. One run nearly always reaches the end.
+    while reached < population.matrices * population.count - 1:
+        uniform = stream.uniform(expected + 6 * math.isqrt(expected) + 8, population.like)
+        runs.append(reached + (((-uniform).log1p() / decay).long() + 1).cumsum(0))
+        reached = int(runs[-1][-1])
+    indices = torch.cat(runs)
+    indices = indices[indices < population.matrices * population.count]
+    return Sample(indices, uniform.new_full(indices.shape, chance))

@@ -1,0 +1,88 @@
+"""Putting a user's tensor on a manifold, and measuring how far off it is."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from geobis.geometry.base import Geometry
+from geobis.geometry.catalogue import GEOMETRIES
+from geobis.geometry.layout import HALF_TYPES, Layout, matrix_shape
+from geobis.kernels.precision import full_precision
+
+MANIFOLDS = (*GEOMETRIES, "euclidean")
+
+
+def locate(tensor: Tensor, manifold: str, shape: Sequence[int] | None) -> tuple[Geometry, Layout]:
+    """The geometry, and how it views this tensor, or a `ValueError` that says why it cannot."""
+    if manifold not in MANIFOLDS:
+        raise ValueError(f"manifold={manifold!r} is unknown. Use one of {list(MANIFOLDS)}.")
+    geometry = GEOMETRIES[manifold]
+    if tensor.dtype not in geometry.dtypes:
+        raise ValueError(
+            f"manifold={manifold!r} does not take {tensor.dtype}. "
+            f"Convert the tensor to one of {list(geometry.dtypes)}."
+        )
+    count, rows, columns = matrix_shape(tensor.shape, shape, geometry.rowwise)
+    return geometry, Layout(count, rows, columns, geometry.orientations(rows, columns, "input")[0])
+
+
+def is_on_manifold(tensor: Tensor, manifold: str, shape: Sequence[int] | None) -> bool:
+    """Whether the tensor is as near as a careful construction in its type leaves it."""
+    tolerance = 2 * torch.finfo(tensor.dtype).eps if tensor.dtype in HALF_TYPES else 1e-4
+    return constraint_error(tensor, manifold, shape) <= tolerance
+
+
+@torch.no_grad()
+def constraint_error(
+    tensor: Tensor, manifold: str = "orthogonal", shape: Sequence[int] | None = None
+) -> float:
+    """How far a tensor is from its manifold. NaN if the tensor holds one.
+
+    For `"orthogonal"` and `"grassmann"` it is the largest entry of |XᵀX − I|, and for `"sphere"`
+    the largest |‖x‖² − 1|. For `"lorentz"` it is the largest |⟨x, x⟩ + 1| / x₀², and for
+    `"poincare"` the largest ‖x‖² that is not below 1. For the other manifolds it is 0.
+
+    Args:
+        tensor: The weight.
+        manifold: As for the optimizers.
+        shape: How to view the tensor as matrices. Needed beyond two dimensions.
+
+    Examples:
+        >>> constraint_error(2 * torch.eye(3))
+        3.0
+    """
+    if manifold == "euclidean":
+        return 0.0
+    geometry, layout = locate(tensor, manifold, shape)
+    with full_precision(tensor.device.type):
+        return float(geometry.error(layout.read(tensor)))
+
+
+@torch.no_grad()
+def project_(
+    tensor: Tensor, manifold: str = "orthogonal", shape: Sequence[int] | None = None
+) -> Tensor:
+    """Move a tensor to the nearest point on its manifold, in place, and return it.
+
+    For `"lorentz"` it keeps the space coordinates and solves for the first, the time.
+
+    Args:
+        tensor: The weight. It keeps its storage and strides.
+        manifold: As for the optimizers.
+        shape: How to view the tensor as matrices. Needed beyond two dimensions.
+
+    Examples:
+        >>> constraint_error(project_(torch.randn(5, 3))) < 1e-6
+        True
+    """
+    if manifold == "euclidean":
+        return tensor
+    geometry, layout = locate(tensor, manifold, shape)
+    matrices = layout.read(tensor)
+    if not matrices.isfinite().all():
+        raise ValueError("tensor holds a NaN or an infinity. Initialise it before projecting.")
+    with full_precision(tensor.device.type):
+        layout.write(tensor, geometry.project(matrices))
+    torch.autograd.graph.increment_version(tensor)
+    return tensor

@@ -1,0 +1,111 @@
+"""Between a user's tensor, however it is stored or sharded, and a contiguous batch of matrices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from geobis.kernels import backend
+
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor. Importing that class would double the time to import geobis."""
+    return hasattr(tensor, "device_mesh")
+
+
+def local_part(tensor: Any) -> Tensor:
+    """The part of a tensor that this process holds."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a tensor of this type is stepped."""
+    return torch.float32 if dtype in HALF_TYPES else dtype
+
+
+def matrix_shape(
+    sizes: Sequence[int], shape: Sequence[int] | None, vectors: bool
+) -> tuple[int, int, int]:
+    """(count, rows, columns) of a tensor viewed as `shape`. `vectors` admits a single row."""
+    sizes, least = tuple(sizes), 1 if vectors else 2
+    entries = math.prod(sizes)
+    if shape is None:
+        if len(sizes) > 2:
+            raise ValueError(
+                f"a tensor of shape {sizes} could be one matrix or a batch of them. Give "
+                f"shape=({sizes[0]}, -1) for one (a convolution), or shape={sizes} for a batch."
+            )
+        if len(sizes) < least or not entries:
+            raise ValueError(
+                f"a tensor of shape {sizes} is not a matrix. Leave it unconstrained with "
+                "geobis.param_groups or manifold='euclidean', or give shape to view it as one."
+            )
+        shape = sizes
+    try:
+        viewed = torch.empty(entries, device="meta").view(tuple(shape)).shape
+    except (RuntimeError, TypeError):
+        viewed = torch.Size()
+    if len(viewed) < least or not entries:
+        raise ValueError(
+            f"shape={shape!r} does not view a tensor of shape {sizes} as matrices. Give at "
+            f"least {least} integers whose product is {entries}; one of them may be -1."
+        )
+    *batch, rows, columns = (1, 1, *viewed)
+    return math.prod(batch), rows, columns
+
+
+class Layout(NamedTuple):
+    """A tensor as `count` matrices of `rows` × `columns`, then transposed if so marked."""
+
+    count: int  # type: ignore[assignment]
+    rows: int
+    columns: int
+    transposed: bool = False
+
+    @property
+    def oriented(self) -> tuple[int, int, int]:
+        """The shape of what `read` returns."""
+        return (self.count, self.columns, self.rows) if self.transposed else self[:3]
+
+    def read(self, tensor: Any) -> Tensor:
+        """The contiguous matrices, in the working type: a view if that is possible, else a copy."""
+        whole = tensor.full_tensor() if is_sharded(tensor) else tensor
+        matrices = whole.detach().reshape(self[:3]).resolve_conj().to(working_type(whole.dtype))
+        if self.transposed:
+            matrices = matrices.mT
+        if matrices.is_contiguous() or not matrices.mT.is_contiguous():
+            return matrices.contiguous()
+        copy = matrices.new_empty(matrices.shape)
+        backend(copy).transpose(matrices.mT, copy)
+        return copy
+
+    def write(self, tensor: Any, matrices: Tensor) -> None:
+        """Store what `read` gave, changed, keeping the tensor's storage and strides."""
+        if is_sharded(tensor):
+            from torch.distributed.tensor import distribute_tensor
+
+            # Every process holds the same result, so each keeps its own part with no traffic.
+            whole = self.restore(matrices, tensor.shape).to(tensor.dtype).contiguous()
+            mesh, placements = tensor.device_mesh, tensor.placements
+            tensor.copy_(distribute_tensor(whole, mesh, placements, src_data_rank=None))
+        elif matrices.data_ptr() == tensor.data_ptr():
+            return
+        elif self.transposed and tensor.is_contiguous() and tensor.dtype == matrices.dtype:
+            backend(matrices).transpose(matrices.contiguous(), tensor.detach().view(self[:3]))
+        else:
+            tensor.copy_(self.restore(matrices, tensor.shape))
+
+    def restore(self, matrices: Tensor, sizes: Sequence[int]) -> Tensor:
+        """The matrices in the tensor's own shape."""
+        return (matrices.mT if self.transposed else matrices).reshape(sizes)
+
+    def zeros_like(self, tensor: Tensor) -> Tensor:
+        """Zeros of the tensor's shape and sharding, stored so that `read` need not copy them."""
+        dtype = working_type(tensor.dtype)
+        if is_sharded(tensor):
+            return torch.zeros_like(tensor, dtype=dtype)
+        return self.restore(tensor.new_zeros(self.oriented, dtype=dtype), tensor.shape)

@@ -1,0 +1,44 @@
+"""Retractions for a matrix X with orthonormal columns and a tangent U. None forms a d×d array."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from geobis.kernels.operands import widen
+from geobis.kernels.rotations import identity_like, orthonormal_factor, polar_factor
+
+
+def _cayley(point: Tensor, tangent: Tensor) -> Tensor:
+    """(I − W/2)⁻¹(I + W/2)X with WX = U, whose 2p×2p solve reduces to a p×p one.
+
+    With U = XA + N and S = NᴴN, the change of X is (U − XS/2)(I − A/2 + S/4)⁻¹.
+    """
+    along = point.mH @ tangent
+    # Rounding leaves U a normal part. Kept, it would grow the error of X at each step.
+    normal = (along + along.mH) / 2
+    outside = tangent.mH @ tangent - along.mH @ along
+    system = identity_like(point) - (along - normal) / 2 + outside / 4
+    change = torch.baddbmm(tangent, point, normal + outside / 2, alpha=-1)
+    return (change @ torch.linalg.inv_ex(system).inverse).add_(point)
+
+
+def _exponential(point: Tensor, tangent: Tensor) -> Tensor:
+    """The geodesic of the Euclidean metric (Edelman, Arias and Smith 1998)."""
+    point, tangent, columns = widen(point), widen(tangent), point.shape[-1]
+    along = point.mH @ tangent
+    tangent, along = tangent - point @ ((along + along.mH) / 2), (along - along.mH) / 2
+    # Scaling U to unit size balances the blocks below, which keeps large steps accurate.
+    size = torch.linalg.matrix_norm(tangent, keepdim=True).clamp(min=1)
+    upper = torch.cat([along, -(tangent.mH @ tangent) / size], -1)
+    lower = torch.cat([identity_like(point) * size, along], -1)
+    flow = torch.linalg.matrix_exp(torch.cat([upper, lower], -2))[..., :columns]
+    return torch.cat([point, tangent / size], -1) @ (flow @ torch.linalg.matrix_exp(-along))
+
+
+RETRACTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cayley": _cayley,
+    "exp": _exponential,
+    "qr": lambda point, tangent: orthonormal_factor(point + tangent),
+    "polar": lambda point, tangent: polar_factor(point + tangent),
+}

@@ -1,0 +1,166 @@
+"""Blocks made of the rows, or the columns, of a tangent vector at a matrix with orthonormal columns.
+
+Raw rows or columns are not tangent, so each group is projected. They still sum to the whole, and
+they overlap. Projected columns are the paper's Householder atoms.
+"""
+
+import math
+from abc import abstractmethod
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from geobis.geometry.base import Blocks, Split
+from geobis.geometry.retractions import RETRACTIONS
+from geobis.kernels import backend
+from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, precise, widen
+
+
+def matrix_sizes(row_sizes: Tensor) -> Tensor:
+    """The root mean square of each matrix, of shape (count, 1), from those of its rows."""
+    return backend(row_sizes).row_sizes(row_sizes)[:, None]
+
+
+def frobenius_norms(matrices: Tensor) -> Tensor:
+    """Norms of shape (count, 1, 1), whatever the scale of the entries."""
+    sizes = matrix_sizes(backend(matrices).row_sizes(matrices))
+    return sizes[..., None].to(precise(matrices)) * math.sqrt(matrices[0].numel())
+
+
+def grouped(values: Tensor, size: int, dim: int) -> Tensor:
+    """Split a dimension into (groups, size), padding the last group with zeros."""
+    padding = [0, 0] * (values.ndim - 1 - dim) + [0, -values.shape[dim] % size]
+    return torch.nn.functional.pad(values, padding).unflatten(dim, (-1, size))
+
+
+def project_tangent(point: Tensor, vectors: Tensor, horizontal: bool) -> Tensor:
+    """V − X·sym(XᴴV); or, on the Grassmann manifold, the horizontal V − X·XᴴV."""
+    along = point.mH @ vectors
+    return torch.baddbmm(vectors, point, along if horizontal else (along + along.mH) / 2, alpha=-1)
+
+
+class _Projected(Blocks):
+    clustered = True
+
+    def __init__(self, point: Tensor, tangent: Tensor, split: Split, horizontal: bool) -> None:
+        super().__init__(point, split)
+        self.tangent, self.horizontal = tangent, horizontal
+        self._size = frobenius_norms(tangent)
+
+    @cached_property
+    def _unit(self) -> Tensor:
+        """The tangent at norm 1, where its squares neither overflow nor vanish."""
+        return self.tangent / self._size.to(self.point.dtype).clamp(min=1e-37)
+
+    @cached_property
+    def _unit_norms(self) -> Tensor:
+        return self._squares().clamp(min=0).sqrt()
+
+    @abstractmethod
+    def _squares(self) -> Tensor:
+        """The squared norms of the unit tangent's blocks."""
+
+    @abstractmethod
+    def _inner(self, left: Tensor, right: Tensor) -> Tensor:
+        """Their inner products, valid for blocks of one matrix."""
+
+    @abstractmethod
+    def _spread_out(self, weights: Tensor) -> Tensor:
+        """Block weights, in a shape that multiplies the tangent."""
+
+    def norms(self) -> Tensor:
+        return self._unit_norms * self._size[..., 0].to(self.point.dtype)
+
+    def squared_norm(self) -> float:
+        return float(self._size.square().sum())
+
+    def cosines(self, left: Tensor, right: Tensor) -> Tensor:
+        together = left[..., None] // self.count == right[..., None, :] // self.count
+        norms = self._unit_norms.take(left)[..., None] * self._unit_norms.take(right)[..., None, :]
+        return (self._inner(left, right) * together / norms.clamp(min=1e-30)).clamp(-1, 1)
+
+    def move_all(self, step_size: float) -> None:
+        self._retract(self.tangent, self._size, -step_size)
+
+    def move(self, indices: Tensor, step_sizes: Tensor) -> None:
+        weights = self.point.new_zeros(self.matrices, self.count)
+        weights.view(-1)[indices] = step_sizes.clamp(max=1e30).to(weights.dtype)
+        estimate = project_tangent(self.point, self._unit * self._spread_out(weights), self.horizontal)
+        self._retract(estimate, frobenius_norms(estimate), -self._size)
+
+    def _retract(self, tangent: Tensor, norms: Tensor, factors: float | Tensor) -> None:
+        factors = (GENERATOR_CAP / norms.clamp(min=1e-30)).clamp(max=abs(factors)).neg()
+        point = self.point
+        if (factors * norms).min() < -SINGLE_PRECISION_NORM:
+            # A long step magnifies the point's own rounding error, so remove that first.
+            point = widen(point)
+            point = 1.5 * point - 0.5 * point @ (point.mH @ point)
+            tangent = widen(tangent)
+        step = tangent * factors.to(tangent.real.dtype)
+        self.point.copy_(RETRACTIONS[self.split.retraction](point, step))
+
+
+class Rows(_Projected):
+    """Block b is the projection of U_b, the tangent with all but one group of rows zeroed.
+
+    Projecting removes X·sym(X_bᵀU_b), so two blocks overlap by minus the product of those parts.
+    """
+
+    @cached_property
+    def _groups(self) -> tuple[Tensor, Tensor]:
+        size = self.split.block_size
+        return grouped(self.point, size, 1).flatten(0, 1), grouped(self._unit, size, 1).flatten(0, 1)
+
+    def _removed(self, left: tuple[Tensor, ...], right: tuple[Tensor, ...]) -> Tensor:
+        """Products (..., a, b) of the removed parts, from groups (X, U) of (..., a, size, p)."""
+        (*batch, a, size, columns), b = left[0].shape, right[0].shape[-3]
+        if a * b * size**2 > (a + b) * columns**2:
+            first, second = left[0].mT @ left[1], right[0].mT @ right[1]
+            second = second if self.horizontal else (second + second.mT) / 2
+            return first.flatten(-2) @ second.flatten(-2).mT
+        # For small groups, products of rows take less room than the p×p parts themselves.
+        (x, u), (y, v) = ([part.flatten(-3, -2) for part in side] for side in (left, right))
+        products = (x @ y.mT) * (u @ v.mT)
+        if not self.horizontal:
+            products = (products + (x @ v.mT) * (u @ y.mT)) / 2
+        return products.view(*batch, a, size, b, size).sum((-3, -1))
+
+    @cached_property
+    def _raw_squares(self) -> Tensor:
+        return self._groups[1].square().sum((1, 2))
+
+    def _squares(self) -> Tensor:
+        alone = tuple(part[:, None] for part in self._groups)
+        return (self._raw_squares - self._removed(alone, alone).flatten()).view(-1, self.count)
+
+    def _inner(self, left: Tensor, right: Tensor) -> Tensor:
+        sides = [tuple(part[indices] for part in self._groups) for indices in (left, right)]
+        same = left[..., None] == right[..., None, :]
+        return same * self._raw_squares[left][..., None] - self._removed(*sides)
+
+    def _spread_out(self, weights: Tensor) -> Tensor:
+        return weights.repeat_interleave(self.split.block_size, 1)[:, : self.rows, None]
+
+
+class Columns(_Projected):
+    """With U = XA + N, single columns have the Gram matrix diag(‖N_j‖² + ½‖A_j‖²) + ½A∘A."""
+
+    @cached_property
+    def _gram(self) -> Tensor:
+        overlaps = (self.point.mT @ self._unit).square() / 2
+        gram = overlaps + torch.diag_embed(self._unit.square().sum(1) - overlaps.sum(1))
+        size = self.split.block_size
+        return grouped(grouped(gram, size, 2).sum(3), size, 1).sum(2)
+
+    def _squares(self) -> Tensor:
+        return self._gram.diagonal(dim1=1, dim2=2)
+
+    def _inner(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._gram.take(left[..., None] * self.count + right[..., None, :] % self.count)
+
+    def _spread_out(self, weights: Tensor) -> Tensor:
+        return weights.repeat_interleave(self.split.block_size, 1)[:, None, : self.point.shape[2]]
+
+
+PROJECTED_BLOCKS: dict[str, type[Rows] | type[Columns]] = {"rows": Rows, "columns": Columns}

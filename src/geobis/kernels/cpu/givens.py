@@ -1,0 +1,128 @@
+"""Scoring, evaluating and applying plane rotations."""
+
+from typing import Any
+
+import numpy as np
+
+from geobis.kernels.cpu.simd import (
+    advance,
+    kernel,
+    load_strip,
+    load_strip_until,
+    splat_strip,
+    start,
+    store,
+    store_until,
+    strip_lanes,
+    total,
+)
+
+
+@kernel
+def _hypot(left: float, right: float) -> float:
+    # Unlike the library's, this vectorises. In float64, float32 inputs cannot overflow it.
+    return np.sqrt(np.float64(left) * left + np.float64(right) * right)
+
+
+@kernel
+def _row_of_task(task: int, height: int) -> tuple[int, int, int]:
+    """A matrix, a row and its first pair. Long rows alternate with short, to balance threads."""
+    index, turn = task // height, task % height
+    row = height - 1 - turn // 2 if turn % 2 else turn // 2
+    return index, row, row * (2 * height - row - 1) // 2
+
+
+@kernel
+def pair_scores(
+    first_task: int,
+    last_task: int,
+    product: Any,
+    transposed: Any,
+    spread: Any,
+    lengths: Any,
+    offset: float,
+    row_norms: Any,
+    scores: Any,
+) -> None:
+    """Exact block norms, one task a row."""
+    for task in range(first_task, last_task):
+        index, i, base = _row_of_task(task, spread.shape[1])
+        upper, lower = product[index, i, i + 1 :], transposed[index, i, i + 1 :]
+        spreads, own_spread = spread[index, i + 1 :], np.float64(spread[index, i])
+        others, own_length = lengths[index, i + 1 :], np.float64(lengths[index, i])
+        norms, own_norm = row_norms[index, i + 1 :], row_norms[index, i]
+        target = scores[index, base:]
+        for j in range(len(upper)):
+            denominator = _hypot(own_spread * others[j], own_length * spreads[j]) + offset
+            target[j] = abs(upper[j] - lower[j]) * _hypot(own_norm, norms[j]) / denominator
+
+
+@kernel
+def proxy_scores(
+    first_task: int,
+    last_task: int,
+    sizes: Any,
+    spread: Any,
+    lengths: Any,
+    offset: float,
+    row_norms: Any,
+    scores: Any,
+) -> None:
+    """Expected block norms, one task a row."""
+    for task in range(first_task, last_task):
+        index, i, base = _row_of_task(task, spread.shape[1])
+        pushes, own_push = sizes[index, i + 1 :], np.float64(sizes[index, i])
+        spreads, own_spread = spread[index, i + 1 :], np.float64(spread[index, i])
+        others, own_length = lengths[index, i + 1 :], np.float64(lengths[index, i])
+        norms, own_norm = row_norms[index, i + 1 :], np.float64(row_norms[index, i])
+        target = scores[index, base:]
+        for j in range(len(pushes)):
+            typical = (own_push * norms[j]) ** 2 + (own_norm * pushes[j]) ** 2
+            denominator = _hypot(own_spread * others[j], own_length * spreads[j]) + offset
+            target[j] = np.sqrt(typical * (own_norm**2 + np.float64(norms[j]) ** 2)) / denominator
+
+
+@kernel
+def pair_products(
+    first_pair: int, last_pair: int, momentum: Any, point: Any, first: Any, second: Any, result: Any
+) -> None:
+    """M_i·X_j − X_i·M_j for each pair."""
+    width = point.shape[1]
+    pushes, rows = start(momentum), start(point)
+    step = strip_lanes(rows)
+    whole = width - width % step
+    for pair in range(first_pair, last_pair):
+        push_i, row_i = advance(pushes, first[pair] * width), advance(rows, first[pair] * width)
+        push_j, row_j = advance(pushes, second[pair] * width), advance(rows, second[pair] * width)
+        forward = load_strip_until(push_i, whole, width) * load_strip_until(row_j, whole, width)
+        backward = load_strip_until(row_i, whole, width) * load_strip_until(push_j, whole, width)
+        for column in range(0, whole, step):
+            forward += load_strip(push_i, column) * load_strip(row_j, column)
+            backward += load_strip(row_i, column) * load_strip(push_j, column)
+        result[pair] = total(forward - backward)
+
+
+@kernel
+def rotate_pairs(
+    first_panel: int, last_panel: int, point: Any, first: Any, second: Any, shears: Any
+) -> None:
+    """Apply the whole list to one packed panel of columns at a time, which stays in cache."""
+    height, width = point.shape
+    rows = start(point)
+    step = strip_lanes(rows)
+    scratch = np.empty((height + 1) * step, point.dtype)
+    panel = advance(start(scratch), (-np.int64(scratch.ctypes.data) % 64) // scratch.itemsize)
+    for column in range(first_panel * step, min(last_panel * step, width), step):
+        for row in range(height):
+            store(panel, row * step, load_strip_until(advance(rows, row * width), column, width))
+        for pair in range(len(first)):
+            tangent, sine = splat_strip(panel, shears[0, pair]), splat_strip(panel, shears[1, pair])
+            lower = load_strip(panel, second[pair] * step)
+            upper = load_strip(panel, first[pair] * step) + tangent * lower
+            lower -= sine * upper
+            store(panel, second[pair] * step, lower)
+            store(panel, first[pair] * step, upper + tangent * lower)
+        for row in range(height):
+            store_until(advance(rows, row * width), column, width, load_strip(panel, row * step))
+    # Numba frees an array after its last use, and pointers into it do not count as uses.
+    scratch[0] = 0

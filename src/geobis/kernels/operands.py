@@ -1,0 +1,54 @@
+"""What the kernels take. Matrices come as contiguous (count, rows, columns) tensors."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# A generator's Frobenius norm is capped here. Past it even a float64 solve loses orthogonality.
+GENERATOR_CAP = 1e3
+# Up to this norm a float32 retraction keeps orthogonality. Larger steps are taken in float64.
+SINGLE_PRECISION_NORM = 16.0
+
+
+class Scale(NamedTuple):
+    """Divides generator entry (i, j) by hypot(spread_i·lengths_j, spread_j·lengths_i) + offset."""
+
+    spread: Tensor
+    lengths: Tensor
+    offset: float
+
+
+class MomentumUpdate(NamedTuple):
+    """momentum ← decay·momentum + gain·gradient."""
+
+    gradient: Tensor
+    decay: float
+    gain: float
+
+
+class CellStep(NamedTuple):
+    """One partition step of a batch of matrices, in place.
+
+    `order` lists each matrix's rows; with c cells, cell k is `order[:, k·d//c : (k+1)·d//c]`.
+    `weight` is the sampling weight of a pair, for all matrices or for each. `update`, if given, is
+    applied to the momentum first.
+    """
+
+    point: Tensor
+    momentum: Tensor
+    scale: Scale
+    order: Tensor
+    weight: float | Tensor
+    step_size: float
+    update: MomentumUpdate | None = None
+
+
+def precise(like: Tensor) -> torch.dtype:
+    """The widest real type on this tensor's device."""
+    return torch.float32 if like.device.type == "mps" else torch.float64
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor, real or complex, at the highest precision of its device."""
+    return tensor.to(torch.promote_types(tensor.dtype, precise(tensor)))

@@ -1,0 +1,58 @@
+"""The four retractions, as maps from a skew generator to a rotation."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from geobis.kernels.operands import widen
+
+
+def orthonormal_factor(matrices: Tensor) -> Tensor:
+    """Q of the QR decomposition whose R has a positive diagonal."""
+    factor, triangle = torch.linalg.qr(matrices)
+    return factor * triangle.diagonal(dim1=-2, dim2=-1).sgn().unsqueeze(-2)
+
+
+def polar_factor(matrices: Tensor) -> Tensor:
+    """The nearest matrices with orthonormal columns or rows."""
+    left, _, right = torch.linalg.svd(widen(matrices), full_matrices=False)
+    return left @ right
+
+
+def identity_like(matrices: Tensor) -> Tensor:
+    """The identity that fits these matrices' columns."""
+    return torch.eye(matrices.shape[-1], dtype=matrices.dtype, device=matrices.device)
+
+
+def _cayley(generator: Tensor) -> Tensor:
+    system = generator * -0.5
+    system.diagonal(dim1=-2, dim2=-1).add_(1)
+    return torch.linalg.solve_ex(system, generator).result
+
+
+def _exponential(generator: Tensor) -> Tensor:
+    return torch.linalg.matrix_exp(widen(generator).contiguous()) - identity_like(generator)
+
+
+def _renormalised(factor: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda generator: (
+        factor(widen(generator) + identity_like(generator)) - identity_like(generator)
+    )
+
+
+# Each gives R − I. Adding (R − I)X to X keeps bits that multiplying by R would round away.
+INCREMENTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "cayley": _cayley,
+    "exp": _exponential,
+    "qr": _renormalised(orthonormal_factor),
+    "polar": _renormalised(polar_factor),
+}
+
+# In one plane, the angle by which each retraction turns for a generator entry t.
+ANGLES: dict[str, Callable[[Tensor], Tensor]] = {
+    "cayley": lambda entry: 2 * torch.atan(entry / 2),
+    "exp": lambda entry: entry,
+    "qr": torch.atan,
+    "polar": torch.atan,
+}

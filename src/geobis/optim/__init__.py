@@ -1,0 +1,1 @@
+"""The optimizers: which direction to follow, and the step that follows it."""

@@ -1,0 +1,131 @@
+"""The options that both optimizers take, and the checks that need no parameter."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+from geobis.designs.catalogue import DESIGNS
+from geobis.geometry.constraints import MANIFOLDS
+from geobis.geometry.isospectral import SIDES
+from geobis.kernels.rotations import ANGLES
+
+
+class Options(TypedDict, total=False):
+    """Keywords of both optimizers, and keys of their groups."""
+
+    manifold: str
+    shape: Sequence[int] | None
+    side: str
+    design: str
+    budget: int | float | str
+    cell_size: int | None
+    share_budget: bool
+    costs: Sequence[float] | None
+    blocks: str
+    block_size: int
+    retraction: str
+    scores: str
+    floor: float | None
+    seed: int
+    statistics: bool
+
+
+DEFAULTS: dict[str, Any] = {
+    "manifold": "orthogonal",
+    "shape": None,
+    "side": "input",
+    "design": "auto",
+    "budget": "auto",
+    "cell_size": None,
+    "share_budget": False,
+    "costs": None,
+    "blocks": "auto",
+    "block_size": 1,
+    "retraction": "auto",
+    "scores": "exact",
+    "floor": None,
+    "seed": 0,
+    "statistics": False,
+}
+
+_CHOICES: dict[str, tuple[object, ...]] = {
+    "manifold": MANIFOLDS,
+    "side": tuple(SIDES),
+    "design": ("auto", *DESIGNS),
+    "share_budget": (False, True),
+    "blocks": ("auto", "givens", "matchings", "rows", "columns", "factors"),
+    "retraction": ("auto", *ANGLES),
+    "scores": ("exact", "proxy"),
+    "statistics": (False, True),
+}
+
+
+def suggestion(word: object, known: Iterable[object], cutoff: float = 0.6) -> str:
+    """A sentence that names the nearest known word, or nothing if none is near."""
+    near = difflib.get_close_matches(str(word), [str(other) for other in known], 1, cutoff)
+    return f" Did you mean {near[0]!r}?" if near else ""
+
+
+def plain(value: Any) -> Any:
+    """NumPy numbers and `torch.Size` as Python's own, which load with `weights_only=True`."""
+    if isinstance(value, Sequence) and not isinstance(value, str):
+        return tuple(plain(part) for part in value)
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
+
+
+def check_keywords(options: Mapping[str, object], known: Iterable[str]) -> None:
+    """Refuse a keyword that is not an option."""
+    for key in options:
+        if key not in DEFAULTS:
+            raise ValueError(
+                f"{key} is not an option.{suggestion(key, known)} The options are {list(known)}."
+            )
+
+
+def check_group_keys(group: Mapping[str, object], known: Iterable[str]) -> None:
+    """Refuse a key that looks like a mistyped option. Groups may carry other keys of any name."""
+    for key in group:
+        if key not in known and (hint := suggestion(key, known, cutoff=0.8)):
+            raise ValueError(f"The group's key {key!r} is not an option.{hint}")
+
+
+def check_number(name: str, value: object, below: float = math.inf, positive: bool = False) -> None:
+    """Refuse anything but a number from 0 up to, but not including, `below`."""
+    number = float(value) if isinstance(value, Real | Tensor) else math.nan
+    if not 0 <= number < below or (positive and number == 0):
+        bounds = f"{'(' if positive else '['}0, {below:g})"
+        raise ValueError(f"{name}={value!r} is out of range. Give a number in {bounds}.")
+
+
+def _check_integer(name: str, value: object, least: int) -> None:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name}={value!r} is not valid. Give an int of at least {least}.")
+
+
+def check_options(group: Mapping[str, Any]) -> None:
+    """Check each option on its own."""
+    for name, choices in _CHOICES.items():
+        if group[name] not in choices:
+            raise ValueError(
+                f"{name}={group[name]!r} is unknown.{suggestion(group[name], choices)} "
+                f"Use one of {list(choices)}."
+            )
+    _check_integer("seed", group["seed"], 0)
+    _check_integer("block_size", group["block_size"], 1)
+    if group["cell_size"] is not None:
+        _check_integer("cell_size", group["cell_size"], 2)
+    costs = group["costs"]
+    if (group["budget"] == "scheduled") != (costs is not None):
+        raise ValueError(
+            "budget='scheduled' and costs=(C0, C1) go together. "
+            "Give both or neither; geobis.measure_costs measures the costs."
+        )
+    if costs is not None:
+        if not isinstance(costs, Sequence) or len(costs) not in (2, 3):
+            raise ValueError(f"costs={costs!r} is not valid. Give (C0, C1) or (C0, C1, dense).")
+        for cost in costs:
+            check_number("costs", cost, positive=True)

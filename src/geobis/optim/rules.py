@@ -1,0 +1,146 @@
+"""The rules that turn gradients into a direction: SGD with momentum, and Adam."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+from geobis.geometry.base import Direction
+from geobis.geometry.layout import local_part
+from geobis.kernels.operands import MomentumUpdate
+from geobis.optim.options import check_number
+from geobis.optim.tracks import Work
+
+State = dict[str, Any]
+
+
+class Rule(ABC):
+    """A group's hyperparameters, read afresh at each step, since schedulers overwrite them."""
+
+    #: momentum ← decay·momentum + gain·gradient.
+    decay: float
+    gain: float
+    #: Whether the momentum is state, rather than just the gradient.
+    averaging = True
+    #: Whether the direction is divided by the gradient's size.
+    adaptive = False
+
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        check_number("lr", group["lr"])
+        check_number("weight_decay", group["weight_decay"])
+        self.lr, self.weight_decay = float(group["lr"]), float(group["weight_decay"])
+
+    def update(self, work: Work) -> MomentumUpdate | None:
+        """What the momentum still needs. A parameter's second side finds it up to date."""
+        if not self.averaging or work.track.side:
+            return None
+        return MomentumUpdate(work.gradient, self.decay, self.gain)
+
+    def momentum_weight(self, step: int) -> float:
+        """The momentum's size after this many equal gradients of size 1."""
+        return self.gain * (1 - self.decay**step) / (1 - self.decay)
+
+    def direction(self, work: Work) -> Direction:
+        """Update the second moment, if there is one, and say what to follow."""
+        return Direction(work.momentum)
+
+    @abstractmethod
+    def step_euclidean(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[State], peak: float
+    ) -> None:
+        """Step unconstrained weights as `torch.optim` does. `peak` bounds the gradients."""
+
+
+class SGDRule(Rule):
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        super().__init__(group)
+        check_number("momentum", group["momentum"], below=1)
+        self.decay, self.gain = float(group["momentum"]), 1.0
+        self.averaging = self.decay > 0
+
+    def step_euclidean(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[State], peak: float
+    ) -> None:
+        for weight, gradient, state in zip(weights, gradients, states, strict=True):
+            if self.averaging:
+                if "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(weight)
+                gradient = local_part(state["momentum_buffer"]).mul_(self.decay).add_(gradient)
+            if self.weight_decay:
+                weight.mul_(1 - self.lr * self.weight_decay)
+            local_part(weight).add_(gradient, alpha=-self.lr)
+
+
+class AdamRule(Rule):
+    adaptive = True
+
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        super().__init__(group)
+        betas = group["betas"]
+        if not isinstance(betas, tuple | list) or len(betas) != 2:
+            raise ValueError(f"betas={betas!r} is not valid. Give two numbers in [0, 1).")
+        for beta in betas:
+            check_number("betas", beta, below=1)
+        check_number("eps", group["eps"], positive=True)
+        self.decay, self.second_decay = float(betas[0]), float(betas[1])
+        self.gain, self.eps = 1 - self.decay, float(group["eps"])
+
+    def direction(self, work: Work) -> Direction:
+        track, state, step = work.track, work.state, work.state["step"]
+        sizes = track.geometry.pool(work.sizes, work.point.shape[2])
+        key = track.key("gradient_rms")
+        if key not in state:
+            rows = track.layout.oriented[1] if track.geometry.rowwise else sizes.shape[1]
+            state[key] = sizes.new_zeros(len(sizes), rows)
+        # The root is kept, since the mean square of a large gradient would overflow.
+        root = work.rows_of(state[key]).mul_(math.sqrt(self.second_decay))
+        work.put_rows(state[key], root.hypot_(sizes * math.sqrt(1 - self.second_decay)))
+        # Both bias corrections go into the divisor, which spares a pass over the momentum.
+        first, second = 1 - self.decay**step, math.sqrt(1 - self.second_decay**step)
+        return Direction(work.momentum, root * (first / second), self.eps * first)
+
+    def step_euclidean(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[State], peak: float
+    ) -> None:
+        for weight, state in zip(weights, states, strict=True):
+            if "step" not in state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
+                state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in "12")
+        weights = [local_part(weight) for weight in weights]
+        gradients = [gradient.to_dense() for gradient in gradients]
+        means = [local_part(state["exp_avg"]) for state in states]
+        squares = [local_part(state["exp_avg_sq"]) for state in states]
+        # The fused kernel walks memory, so all its operands must be laid out alike.
+        fused = all(
+            weight.device.type in ("cpu", "cuda")
+            and weight.is_floating_point()
+            and weight.stride() == gradient.stride() == mean.stride() == square.stride()
+            for weight, gradient, mean, square in zip(weights, gradients, means, squares, strict=True)
+        )
+        adam(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            [state["step"] for state in states],
+            foreach=False,
+            fused=fused,
+            has_complex=any(weight.is_complex() for weight in weights),
+            decoupled_weight_decay=True,
+            amsgrad=False,
+            beta1=self.decay,
+            beta2=self.second_decay,
+            lr=self.lr,
+            weight_decay=self.weight_decay,
+            eps=self.eps,
+            maximize=False,
+        )
+        if peak > 1e15:
+            # An overflowed mean square would stay infinite, and freeze its entry for ever.
+            for square in squares:
+                square.nan_to_num_()

@@ -1,0 +1,43 @@
+"""Finding bad gradients before anything is changed."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from geobis.geometry.layout import is_sharded, local_part, working_type
+from geobis.kernels import backend
+
+# A gradient whose rows are larger than this would overflow float32 in the step's own sums.
+LARGEST_GRADIENT = 1e30
+
+
+class Screening(NamedTuple):
+    """For each gradient, the root mean square of each row, and the largest of those."""
+
+    sizes: list[Tensor | None]
+    peaks: Tensor
+
+
+def _row_sizes(gradient: Tensor, width: int) -> Tensor:
+    values = gradient.coalesce().values() if gradient.is_sparse else local_part(gradient)
+    if values.numel() % width or not values.numel():
+        width = max(values.numel(), 1)
+    rows = values.detach().resolve_conj().reshape(-1, width).to(working_type(values.dtype))
+    return backend(rows).row_sizes(rows) if len(rows) else rows.real.new_zeros(1)
+
+
+def screen(gradients: Sequence[Any], widths: Sequence[int]) -> Screening:
+    """Measure the gradients in one pass, as rows of these widths. Adam reuses the sizes."""
+    sizes = [_row_sizes(gradient, width) for gradient, width in zip(gradients, widths, strict=True)]
+    peaks = torch.stack([part.max().to(sizes[0].device) for part in sizes])
+    meshes = dict.fromkeys(gradient.device_mesh for gradient in gradients if is_sharded(gradient))
+    for mesh in meshes:
+        # Every process must skip, or none. A maximum across processes may lose a NaN.
+        peaks = peaks.nan_to_num(math.inf, math.inf)
+        for group in mesh.get_all_groups():
+            torch.distributed.all_reduce(peaks, torch.distributed.ReduceOp.MAX, group)
+    whole = [None if is_sharded(g) else part for g, part in zip(gradients, sizes, strict=True)]
+    return Screening(whole, peaks)
