@@ -1,0 +1,134 @@
+"""Reinforcement learning by evolution strategies.
+
+Each step plays antithetic pairs of perturbed policies, and hands the smoothed gradient to an
+ordinary optimizer. Episodes depend only on their seeds, so the result is the same for any number
+of workers and replicas.
+"""
+
+import itertools
+import multiprocessing
+import signal
+import time
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+import torch
+
+import geobis
+from geobis.experiments import replicas
+from geobis.experiments.policies import Weights, build_optimizer, build_policy
+from geobis.experiments.results import Observer, Result, trace
+from geobis.experiments.rollouts import Episode, Snapshot, Trial, draw_noise, open_environment, play
+from geobis.experiments.settings import Evolution
+
+# Humanoid has observations that never vary.
+LEAST_DEVIATION = 1e-2
+
+
+def evolve(settings: Evolution, workers: int = 1, observer: Observer | None = None) -> Result:
+    """Train a policy, with `workers` processes playing episodes for each replica."""
+    with _pool(workers) as pool:
+        _Search(settings, None, 1).warm_up()
+        search = _Search(settings, pool, workers)
+        curve = trace(
+            settings, "return", search.advance, search.evaluate, observer, search.cpu_clock
+        )
+    recurrent = search.policy.get("recurrent")
+    error = None if recurrent is None else geobis.constraint_error(recurrent)
+    return Result(metric="return", curve=curve, constraint_error=error)
+
+
+def estimate_gradient(
+    weights: Weights, seeds: list[tuple[int, ...]], rewards: np.ndarray
+) -> Weights:
+    """The gradient of minus the smoothed reward, in units of the rewards' spread.
+
+    `rewards` has a row for each seed: its noise added, then subtracted.
+    """
+    slopes = (rewards[:, 1] - rewards[:, 0]) / (2 * len(seeds) * (rewards.std() or 1))
+    gradient = {name: np.zeros_like(weight) for name, weight in weights.items()}
+    for seed, slope in zip(seeds, slopes.tolist(), strict=True):
+        for name, noise in draw_noise(weights, seed).items():
+            gradient[name] += slope * noise
+    return gradient
+
+
+@contextmanager
+def _pool(workers: int) -> Iterator[Executor | None]:
+    if workers == 1:
+        yield None
+        return
+    # A forked child would inherit locks from PyTorch's threads. Ctrl-C is the parent's to handle.
+    context = multiprocessing.get_context("spawn")
+    ignore = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
+    with ProcessPoolExecutor(workers, context, ignore) as pool:
+        yield pool
+
+
+class _Search:
+    def __init__(self, settings: Evolution, pool: Executor | None, workers: int) -> None:
+        self.settings, self.pool, self.workers = settings, pool, workers
+        environment = open_environment(settings.environment)
+        observations = environment.observation_space.shape[0]
+        self.policy = build_policy(settings, observations, environment.action_space.shape[0])
+        self.optimizer = build_optimizer(settings, self.policy)
+        # One imaginary observation of mean 0 and variance 1 starts the running moments.
+        self.seen, self.sums, self.squares = 1, np.zeros(observations), np.ones(observations)
+        self.worker_seconds = 0.0
+
+    def warm_up(self) -> None:
+        """Compile the optimizer's kernels, off the clock."""
+        for parameter in self.policy.values():
+            parameter.grad = torch.randn_like(parameter)
+        self.optimizer.step()
+
+    def cpu_clock(self) -> float:
+        return time.process_time() + self.worker_seconds
+
+    def advance(self, step: int) -> None:
+        settings, snapshot = self.settings, self._snapshot()
+        seeds: list[tuple[int, ...]] = [
+            (settings.seed, step, index) for index in range(settings.directions)
+        ]
+        trials = [Trial(seed, sign * settings.noise) for seed in seeds for sign in (1, -1)]
+        episodes = self._play(snapshot, trials)
+        rewards = np.array([episode.reward for episode in episodes]).reshape(-1, 2)
+        for name, gradient in estimate_gradient(snapshot.weights, seeds, rewards).items():
+            self.policy[name].grad = torch.from_numpy(gradient)
+        self.optimizer.step()
+        if settings.policy == "reorthogonalized" and step % settings.period == 0:
+            geobis.project_(self.policy["recurrent"])
+        for episode in episodes:
+            self.seen += episode.steps
+            self.sums += episode.observation_sum
+            self.squares += episode.observation_squares
+
+    def evaluate(self) -> float:
+        # Training starts at step 1, so these starts are held out.
+        trials = [Trial((0, 0, index), 0.0) for index in range(self.settings.episodes)]
+        return fmean(episode.reward for episode in self._play(self._snapshot(), trials))
+
+    def _snapshot(self) -> Snapshot:
+        weights = {name: weight.detach().numpy().copy() for name, weight in self.policy.items()}
+        mean = self.sums / self.seen
+        deviation = np.sqrt(np.maximum(self.squares / self.seen - mean**2, LEAST_DEVIATION**2))
+        return Snapshot(self.settings.environment, self.settings.horizon, weights, mean, deviation)
+
+    def _play(self, snapshot: Snapshot, trials: list[Trial]) -> list[Episode]:
+        mine = _shares(trials, replicas.count())[replicas.rank()]
+        if self.pool is None:
+            episodes = play(snapshot, mine)
+        else:
+            played = self.pool.map(partial(play, snapshot), _shares(mine, self.workers))
+            episodes = list(itertools.chain.from_iterable(played))
+            self.worker_seconds += sum(episode.cpu_seconds for episode in episodes)
+        return list(itertools.chain.from_iterable(replicas.gather(episodes)))
+
+
+def _shares(trials: list[Trial], count: int) -> list[list[Trial]]:
+    edges = [len(trials) * index // count for index in range(count + 1)]
+    return [trials[start:stop] for start, stop in itertools.pairwise(edges)]

@@ -1,0 +1,86 @@
+"""Reads a TOML config, and expands it into the runs of one table."""
+
+import itertools
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from geobis.experiments.errors import InputError
+from geobis.experiments.settings import Settings, explain, parse_settings
+
+CONFIGS = Path(__file__).parent / "configs"
+SCALES = ("full", "quick")
+Keys = dict[str, Any]
+
+
+class _Config(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    version: Literal[1]
+    settings: Keys
+    full: Keys = {}
+    quick: Keys = {}
+    rows: list[Keys] = Field(default=[{}], min_length=1)
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of a table. `varied` has its place on the axes of the grid."""
+
+    experiment: str
+    scale: str
+    label: str
+    varied: Keys
+    settings: Settings
+
+
+def bundled() -> list[str]:
+    return sorted(path.stem for path in CONFIGS.glob("*.toml"))
+
+
+def load_runs(name: str, scale: str, overrides: Keys | None = None) -> list[Run]:
+    """The runs of a bundled config or a TOML file. A list of values is an axis of the grid."""
+    path = CONFIGS / f"{name}.toml" if name in bundled() else Path(name)
+    try:
+        config = _Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        runs = []
+        for row in config.rows:
+            keys = config.settings | getattr(config, scale) | _at_scale(row, scale)
+            keys |= overrides or {}
+            runs += _expand(path.stem, scale, keys)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {name}: {error.strerror}. "
+            f"Give a TOML file, or one of {', '.join(bundled())}."
+        ) from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
+    except ValidationError as error:
+        raise InputError(f"{path}: {explain(error, _Config)}") from error
+    except (tomllib.TOMLDecodeError, InputError) as error:
+        raise InputError(f"{path}: {error}") from error
+    return runs
+
+
+def _at_scale(row: Keys, scale: str) -> Keys:
+    scales = {name: keys for name, keys in row.items() if name in SCALES and isinstance(keys, dict)}
+    return {key: row[key] for key in row if key not in scales} | scales.get(scale, {})
+
+
+def _expand(experiment: str, scale: str, keys: Keys) -> list[Run]:
+    label = keys.pop("label", experiment)
+    if not isinstance(label, str):
+        raise InputError(f"'label' is {label!r}. It should be a string.")
+    axes = {key: values for key, values in keys.items() if isinstance(values, list)}
+    for key, values in axes.items():
+        if not values:
+            raise InputError(f"'{key}' is an empty list. Give it at least one value.")
+    runs = []
+    for values in itertools.product(*axes.values()):
+        varied = dict(zip(axes, values, strict=True))
+        settings = parse_settings(keys | varied)
+        runs.append(Run(experiment, scale, label, varied, settings))
+    return runs

@@ -1,0 +1,51 @@
+"""The slides' policies, and the optimizer that makes each what it is."""
+
+import numpy as np
+import torch
+from torch import nn
+
+import geobis
+from geobis.experiments.settings import Evolution
+
+Weights = dict[str, np.ndarray]
+
+DESIGNS = {"exact": "dense", "stochastic": "matching"}
+
+
+def build_policy(settings: Evolution, observations: int, actions: int) -> nn.ParameterDict:
+    """The starting weights. Every policy starts with a zero readout, and so stands still."""
+    torch.manual_seed(settings.seed)
+    hidden = settings.hidden
+    if settings.policy == "affine":
+        weights = {"readout": torch.zeros(actions, observations)}
+    else:
+        weights = {
+            "embedding": torch.randn(hidden, observations) / observations**0.5,
+            "recurrent": torch.randn(hidden, hidden) / hidden**0.5,
+            "readout": torch.zeros(actions, hidden),
+        }
+        if settings.policy != "vanilla":
+            geobis.project_(weights["recurrent"])
+    return nn.ParameterDict({**weights, "offset": torch.zeros(actions)})
+
+
+def build_optimizer(settings: Evolution, policy: nn.ParameterDict) -> torch.optim.Optimizer:
+    if settings.policy not in DESIGNS:
+        return torch.optim.Adam(policy.parameters(), lr=settings.lr)
+    groups = geobis.param_groups(policy, orthogonal=["recurrent"])
+    return geobis.Adam(groups, lr=settings.lr, design=DESIGNS[settings.policy], seed=settings.seed)
+
+
+class Actor:
+    """Runs a policy through one episode: h ← tanh(Wh + Uo), and the action is Vh + c."""
+
+    def __init__(self, weights: Weights) -> None:
+        self.weights = weights
+        self.state = np.zeros(weights["readout"].shape[1], np.float32)
+
+    def act(self, observation: np.ndarray) -> np.ndarray:
+        weights, features = self.weights, observation.astype(np.float32)
+        if "recurrent" in weights:
+            entering = weights["embedding"] @ features
+            features = self.state = np.tanh(weights["recurrent"] @ self.state + entering)
+        return weights["readout"] @ features + weights["offset"]

@@ -1,0 +1,74 @@
+"""Turns a folder of records into Markdown tables and plots."""
+
+import math
+import re
+from pathlib import Path
+from statistics import fmean, median
+
+from geobis.experiments.plots import plot_table
+from geobis.experiments.records import read_records
+from geobis.experiments.results import format_score
+from geobis.experiments.tables import (
+    NEAR_BEST,
+    Row,
+    Table,
+    elapsed,
+    gather_tables,
+    log_log_slope,
+    markdown_table,
+)
+
+ABSENT = "–"
+
+
+def write_report(folder: Path, clock: str) -> str:
+    """Save `report.md` and a plot for each table in `folder`. Return the text without the plots."""
+    texts, sections = [], []
+    for table in gather_tables(read_records(folder)):
+        image = re.sub(r"[^\w.-]+", "-", table.name) + ".png"
+        plot_table(table, clock, folder / image)
+        texts.append(_describe(table, clock))
+        sections.append(f"{texts[-1]}\n![Curves of {table.name}]({image})\n")
+    (folder / "report.md").write_text("\n".join(sections), encoding="utf-8")
+    return "\n".join(texts)
+
+
+def _describe(table: Table, clock: str) -> str:
+    target = table.near_best()
+    rows = [_cells(table, row, target, clock) for row in table.rows]
+    header = [column for column in rows[0] if any(row[column] != ABSENT for row in rows)]
+    notes = [
+        f"Times are medians over seeds, in {clock} seconds of training.",
+        f"{NEAR_BEST} of the best {table.metric} is {format_score(table.metric, target)}.",
+    ]
+    for label, budgets, moments in table.budget_sweeps():
+        slope = log_log_slope(budgets, moments)
+        notes.append(f"{label}: the second moment has a log-log slope of {slope:.2f} against K.")
+    body = markdown_table(header, [[row[column] for column in header] for row in rows])
+    return f"## {table.name}\n\n{body}\n\n" + "".join(f"- {note}\n" for note in notes)
+
+
+def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
+    finals = [result.final for result in row.results]
+    scores = [point.score for point in finals]
+    mean, low, high = (format_score(table.metric, pick(scores)) for pick in (fmean, min, max))
+    time_to_target = row.time_to(target, clock)
+    errors = [r.constraint_error for r in row.results if r.constraint_error is not None]
+    return {
+        "Method": row.name,
+        "Seeds": str(len(finals)),
+        "Steps": f"{median(point.step for point in finals):.0f}",
+        "Time": f"{median(elapsed(point, clock) for point in finals):.1f}",
+        f"Final {table.metric}": f"{mean} ({low} to {high})" if len(finals) > 1 else mean,
+        "Second moment": _number(row.mean("second_moment"), ".2e"),
+        "Ratio to uniform run": _number(table.ratio_to_uniform_row(row), ".2f"),
+        "Ratio on same gradients": _number(row.mean("ratio_to_uniform"), ".2f"),
+        f"Time to {NEAR_BEST} best": "never"
+        if time_to_target == math.inf
+        else f"{time_to_target:.1f}",
+        "Constraint error": _number(max(errors, default=None), ".0e"),
+    }
+
+
+def _number(value: float | None, style: str) -> str:
+    return ABSENT if value is None else format(value, style)

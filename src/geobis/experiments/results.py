@@ -1,0 +1,81 @@
+"""What a run measures, and the loop that measures it."""
+
+import time
+from collections.abc import Callable
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from geobis.experiments.settings import Settings
+
+
+class Measured(BaseModel):
+    # A run that diverges has scores that plain JSON has no numbers for.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings")
+
+
+class Point(Measured):
+    """One evaluation. The clocks count the training so far, without evaluation."""
+
+    step: int
+    seconds: float
+    cpu_seconds: float
+    score: float
+
+
+class Result(Measured):
+    metric: str
+    curve: list[Point] = Field(min_length=1)
+    constraint_error: float | None = None
+    second_moment: float | None = None
+    ratio_to_uniform: float | None = None
+
+    @property
+    def final(self) -> Point:
+        return self.curve[-1]
+
+    def reaching(self, target: float) -> Point | None:
+        """The first evaluation that is at least as good as `target`."""
+        return next((point for point in self.curve if meets(self.metric, point, target)), None)
+
+
+Observer = Callable[[int, Point | None], None]
+
+
+def lower_is_better(metric: str) -> bool:
+    return metric == "mse"
+
+
+def format_score(metric: str, score: float) -> str:
+    return f"{score:.2%}" if metric in ("accuracy", "recall") else f"{score:.4g}"
+
+
+def meets(metric: str, point: Point, target: float) -> bool:
+    return point.score <= target if lower_is_better(metric) else point.score >= target
+
+
+def trace(
+    settings: Settings,
+    metric: str,
+    advance: Callable[[int], None],
+    evaluate: Callable[[], float],
+    observer: Observer | None = None,
+    cpu_clock: Callable[[], float] = time.process_time,
+) -> list[Point]:
+    """Call `advance` with steps 1, 2, … until the last step or the target; return the curve."""
+    curve = [Point(step=0, seconds=0, cpu_seconds=0, score=evaluate())]
+    seconds = cpu_seconds = 0.0
+    for step in range(1, settings.steps + 1):
+        started, cpu_started = time.perf_counter(), cpu_clock()
+        advance(step)
+        seconds += time.perf_counter() - started
+        cpu_seconds += cpu_clock() - cpu_started
+
+        point = None
+        if step % settings.evaluate_every == 0 or step == settings.steps:
+            point = Point(step=step, seconds=seconds, cpu_seconds=cpu_seconds, score=evaluate())
+            curve.append(point)
+        if observer:
+            observer(step, point)
+        if point and settings.target is not None and meets(metric, point, settings.target):
+            break
+    return curve

@@ -1,0 +1,90 @@
+"""Plays episodes, in this process or in a pool of them."""
+
+import functools
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from geobis.experiments.errors import InputError, require
+from geobis.experiments.policies import Actor, Weights
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that a worker needs to play the current policy."""
+
+    environment: str
+    horizon: int
+    weights: Weights
+    mean: np.ndarray
+    deviation: np.ndarray
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An episode of the policy plus `scale` times the noise of `seed`, from that seed's start."""
+
+    seed: tuple[int, ...]
+    scale: float
+
+
+@dataclass(frozen=True)
+class Episode:
+    reward: float
+    steps: int
+    observation_sum: np.ndarray
+    observation_squares: np.ndarray
+    cpu_seconds: float
+
+
+@functools.cache
+def open_environment(name: str) -> Any:
+    gymnasium = require("gymnasium", "rl")
+    try:
+        environment = gymnasium.make(name).unwrapped
+    except (gymnasium.error.Error, ImportError) as error:
+        raise InputError(f"'environment' is {name!r}: {error}") from error
+    for space in (environment.observation_space, environment.action_space):
+        if not isinstance(space, gymnasium.spaces.Box) or len(space.shape) != 1:
+            raise InputError(
+                f"'environment' is {name!r}, whose observations and actions are not both real "
+                "vectors. Choose a MuJoCo task such as Swimmer-v5."
+            )
+    return environment
+
+
+def draw_noise(weights: Weights, seed: tuple[int, ...]) -> Weights:
+    """A Gaussian direction. Any process can draw it again, so only its seed has to travel."""
+    generator = np.random.default_rng(seed)
+    return {
+        name: generator.standard_normal(weight.shape, np.float32)
+        for name, weight in weights.items()
+    }
+
+
+def play(snapshot: Snapshot, trials: list[Trial]) -> list[Episode]:
+    return [_play(snapshot, trial) for trial in trials]
+
+
+def _play(snapshot: Snapshot, trial: Trial) -> Episode:
+    started = time.process_time()
+    environment = open_environment(snapshot.environment)
+    noise = draw_noise(snapshot.weights, trial.seed)
+    actor = Actor({name: snapshot.weights[name] + trial.scale * noise[name] for name in noise})
+    low, high = environment.action_space.low, environment.action_space.high
+
+    start = int(np.random.SeedSequence(trial.seed).generate_state(1)[0])
+    observation, _ = environment.reset(seed=start)
+    total, seen = 0.0, []
+    for _ in range(snapshot.horizon):
+        seen.append(observation)
+        action = actor.act((observation - snapshot.mean) / snapshot.deviation)
+        observation, reward, ended, _, _ = environment.step(action.clip(low, high))
+        total += float(reward)
+        if ended:
+            break
+    history = np.array(seen, np.float64)
+    spent = time.process_time() - started
+    return Episode(total, len(seen), history.sum(0), (history**2).sum(0), spent)

@@ -1,0 +1,155 @@
+"""The keys that describe one run, with each task's defaults."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from geobis.experiments.errors import InputError
+
+Count = Annotated[int, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0)]
+DataName = Literal["digits", "mnist", "cifar10", "cifar10-first-batch"]
+OptimizerName = Literal[
+    "adam",
+    "sgd",
+    "unconstrained",
+    "unconstrained-fused",
+    "geoopt",
+    "geoopt-qr",
+    "geotorch",
+    "parametrization",
+    "landing",
+    "pogo",
+    "rsdm",
+]
+
+
+class Settings(BaseModel):
+    """What every run has."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    task: str
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    steps: Count = 1000
+    evaluate_every: Count = 20
+    target: float | None = None
+    lr: Positive = 1e-3
+
+
+class Supervised(Settings):
+    """A run trained by backpropagation. Options left at None keep the library's defaults."""
+
+    batch_size: Count = 128
+    optimizer: OptimizerName = "adam"
+    euclidean_lr: Positive | None = None
+    momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    design: str | None = None
+    budget: int | float | None = None
+    cell_size: Count | Literal["r*"] | None = None
+    blocks: str | None = None
+    retraction: str | None = None
+    statistics: bool = False
+
+
+class OnImages(Supervised):
+    data: DataName = "digits"
+
+
+class MLP(OnImages):
+    task: str = "mlp"
+
+
+class Deep(OnImages):
+    task: str = "deep"
+    data: DataName = "mnist"
+    evaluate_every: Count = 100
+    hidden: Annotated[int, Field(ge=2)] = 100
+    depth: Count = 16
+
+
+class Adapter(OnImages):
+    task: str = "adapter"
+    data: DataName = "cifar10"
+    batch_size: Count = 64
+    evaluate_every: Count = 200
+    rank: Annotated[int, Field(gt=0, le=256)] = 32
+
+
+class PermutedPixels(OnImages):
+    task: str = "psmnist"
+    data: DataName = "mnist"
+    batch_size: Count = 64
+    evaluate_every: Count = 100
+    hidden: Annotated[int, Field(ge=2)] = 128
+
+
+class Copy(Supervised):
+    task: str = "copy"
+    batch_size: Count = 64
+    hidden: Annotated[int, Field(ge=2)] = 128
+    delay: Count = 100
+
+
+class Adding(Supervised):
+    task: str = "adding"
+    steps: Count = 6000
+    batch_size: Count = 50
+    evaluate_every: Count = 100
+    hidden: Annotated[int, Field(ge=2)] = 128
+    length: Annotated[int, Field(ge=2)] = 100
+
+
+class Evolution(Settings):
+    """A policy trained by evolution strategies."""
+
+    task: str = "rl"
+    steps: Count = 100
+    evaluate_every: Count = 10
+    lr: Positive = 0.01
+    environment: str = "Swimmer-v5"
+    policy: Literal["affine", "vanilla", "reorthogonalized", "exact", "stochastic"] = "stochastic"
+    hidden: Annotated[int, Field(ge=2)] = 200
+    period: Count = 10
+    directions: Count = 8
+    noise: Positive = 0.02
+    horizon: Count = 1000
+    episodes: Count = 4
+
+
+TASKS: dict[str, type[Settings]] = {
+    kind.model_fields["task"].default: kind
+    for kind in (MLP, Copy, Adding, PermutedPixels, Adapter, Deep, Evolution)
+}
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Check one run's keys, and fill in its task's defaults."""
+    task = values.get("task")
+    if not isinstance(task, str) or task not in TASKS:
+        raise InputError(f"'task' must be one of {', '.join(TASKS)}; got {task!r}.")
+    try:
+        return TASKS[task].model_validate(values)
+    except ValidationError as error:
+        raise InputError(explain(error, TASKS[task])) from error
+
+
+def explain(error: ValidationError, model: type[BaseModel]) -> str:
+    """One sentence for each key that is wrong."""
+    sentences: dict[str, str] = {}
+    for problem in error.errors():
+        key = str(problem["loc"][0]) if problem["loc"] else ""
+        if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
+            close = difflib.get_close_matches(key, model.model_fields, n=1)
+            hint = f"Did you mean '{close[0]}'? " if close else ""
+            sentence = f"Unknown key '{key}'. {hint}The keys are {', '.join(model.model_fields)}."
+        elif problem["type"] == "missing":
+            sentence = f"Add the missing key '{'.'.join(map(str, problem['loc']))}'."
+        elif key:
+            sentence = f"'{key}' is {problem['input']!r}. {problem['msg']}."
+        else:
+            sentence = f"{problem['msg']}."
+        sentences.setdefault(key, sentence)
+    return " ".join(sentences.values())

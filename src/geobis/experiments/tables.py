@@ -1,0 +1,111 @@
+"""Gathers records into the rows of tables, and derives the papers' figures from them."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from statistics import fmean, linear_regression, median
+from typing import Any
+
+from geobis.experiments.records import Record
+from geobis.experiments.results import Point, Result, lower_is_better
+
+NEAR_BEST = 0.95
+
+
+def elapsed(point: Point, clock: str) -> float:
+    return point.cpu_seconds if clock == "cpu" else point.seconds
+
+
+@dataclass(frozen=True)
+class Row:
+    """Runs that differ only in their seed."""
+
+    label: str
+    name: str
+    settings: dict[str, Any]
+    results: list[Result]
+
+    def mean(self, field: str) -> float | None:
+        values = [getattr(result, field) for result in self.results]
+        return None if None in values else fmean(values)
+
+    def time_to(self, target: float, clock: str) -> float:
+        """The median over seeds, where a run that never gets there takes forever."""
+        points = [result.reaching(target) for result in self.results]
+        return median(elapsed(point, clock) if point else math.inf for point in points)
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    metric: str
+    rows: list[Row]
+
+    def near_best(self) -> float:
+        """The score within 0.95 of the best evaluation of any run."""
+        curves = [result.curve for row in self.rows for result in row.results]
+        scores = [point.score for curve in curves for point in curve if math.isfinite(point.score)]
+        if lower_is_better(self.metric):
+            return min(scores) / NEAR_BEST
+        return max(scores) - (1 - NEAR_BEST) * abs(max(scores))
+
+    def ratio_to_uniform_row(self, row: Row) -> float | None:
+        """The second moment over that of the row that differs only in sampling uniformly."""
+        for other in self.rows:
+            if other is not row and other.settings == row.settings | {"design": "uniform"}:
+                moment, uniform = row.mean("second_moment"), other.mean("second_moment")
+                return moment / uniform if moment and uniform else None
+        return None
+
+    def budget_sweeps(self) -> list[tuple[str, list[float], list[float]]]:
+        """(label, budgets, second moments) for each set of rows that differ only in budget."""
+        sweeps = defaultdict(list)
+        for row in self.rows:
+            budget, moment = row.settings.get("budget"), row.mean("second_moment")
+            if budget and moment and math.isfinite(moment):
+                rest = repr(row.settings | {"budget": type(budget)})
+                sweeps[row.label, rest].append((budget, moment))
+        return [
+            (label, [budget for budget, _ in pairs], [moment for _, moment in pairs])
+            for (label, _), pairs in sweeps.items()
+            if len(pairs) > 1
+        ]
+
+
+def log_log_slope(budgets: list[float], moments: list[float]) -> float:
+    return linear_regression(list(map(math.log, budgets)), list(map(math.log, moments))).slope
+
+
+def gather_tables(records: list[Record]) -> list[Table]:
+    """One table for each experiment, scale and problem, since only those scores compare."""
+    groups = defaultdict(list)
+    for record in sorted(records, key=lambda record: record.position):
+        problem = [record.settings.get(key) for key in ("task", "data", "environment")]
+        groups[
+            " ".join(map(str, filter(None, [record.experiment, record.scale, *problem])))
+        ].append(record)
+    return [
+        Table(name, group[0].result.metric, _gather_rows(group))
+        for name, group in sorted(groups.items())
+    ]
+
+
+def _gather_rows(records: list[Record]) -> list[Row]:
+    rows: dict[tuple[str, str], Row] = {}
+    for record in records:
+        settings = {key: value for key, value in record.settings.items() if key != "seed"}
+        namesakes = [other.settings for other in records if other.label == record.label]
+        differences = [
+            f"{key}={value}"
+            for key, value in settings.items()
+            if any(other.get(key) != value for other in namesakes)
+        ]
+        row = Row(record.label, ", ".join([record.label, *differences]), settings, [])
+        rows.setdefault((record.label, repr(settings)), row).results.append(record.result)
+    return list(rows.values())
+
+
+def markdown_table(header: list[str], lines: list[list[str]]) -> str:
+    rule = ["---"] * len(header)
+    escaped = ([cell.replace("|", "\\|") for cell in cells] for cells in [header, rule, *lines])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in escaped)
