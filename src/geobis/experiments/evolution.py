@@ -7,7 +7,6 @@ of workers and replicas.
 
 import itertools
 import multiprocessing
-import signal
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
@@ -22,7 +21,15 @@ import geobis
 from geobis.experiments import replicas
 from geobis.experiments.policies import Weights, build_optimizer, build_policy
 from geobis.experiments.results import Observer, Result, trace
-from geobis.experiments.rollouts import Episode, Snapshot, Trial, draw_noise, open_environment, play
+from geobis.experiments.rollouts import (
+    Episode,
+    Snapshot,
+    Trial,
+    draw_noise,
+    open_environment,
+    play,
+    start_worker,
+)
 from geobis.experiments.settings import Evolution
 
 # Humanoid has observations that never vary.
@@ -62,10 +69,8 @@ def _pool(workers: int) -> Iterator[Executor | None]:
     if workers == 1:
         yield None
         return
-    # A forked child would inherit locks from PyTorch's threads. Ctrl-C is the parent's to handle.
-    context = multiprocessing.get_context("spawn")
-    ignore = partial(signal.signal, signal.SIGINT, signal.SIG_IGN)
-    with ProcessPoolExecutor(workers, context, ignore) as pool:
+    # A forked child would inherit locks from PyTorch's threads.
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker) as pool:
         yield pool
 
 

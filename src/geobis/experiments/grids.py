@@ -46,11 +46,11 @@ def load_runs(name: str, scale: str, overrides: Keys | None = None) -> list[Run]
     path = CONFIGS / f"{name}.toml" if name in bundled() else Path(name)
     try:
         config = _Config.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
-        runs = []
-        for row in config.rows:
-            keys = config.settings | getattr(config, scale) | _at_scale(row, scale)
-            keys |= overrides or {}
-            runs += _expand(path.stem, scale, keys)
+        # Both scales are checked, so that a quick run finds the mistakes of the full one.
+        runs: dict[str, list[Run]] = {other: [] for other in SCALES}
+        for other, row in itertools.product(SCALES, config.rows):
+            keys = config.settings | getattr(config, other) | _at_scale(row, other)
+            runs[other] += _expand(path.stem, other, keys | (overrides or {}))
     except OSError as error:
         raise InputError(
             f"Cannot read {name}: {error.strerror}. "
@@ -62,7 +62,7 @@ def load_runs(name: str, scale: str, overrides: Keys | None = None) -> list[Run]
         raise InputError(f"{path}: {explain(error, _Config)}") from error
     except (tomllib.TOMLDecodeError, InputError) as error:
         raise InputError(f"{path}: {error}") from error
-    return runs
+    return runs[scale]
 
 
 def _at_scale(row: Keys, scale: str) -> Keys:
@@ -79,8 +79,8 @@ def _expand(experiment: str, scale: str, keys: Keys) -> list[Run]:
         if not values:
             raise InputError(f"'{key}' is an empty list. Give it at least one value.")
     runs = []
-    for values in itertools.product(*axes.values()):
-        varied = dict(zip(axes, values, strict=True))
+    for choice in itertools.product(*axes.values()):
+        varied = dict(zip(axes, choice, strict=True))
         settings = parse_settings(keys | varied)
         runs.append(Run(experiment, scale, label, varied, settings))
     return runs

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from geobis.experiments.data import CLASSES
 from geobis.experiments.recurrence import recur
+from geobis.experiments.settings import Recurrent
 
 
 class Network(nn.Module):
@@ -86,19 +87,25 @@ class OrthogonalRNN(Network):
     """Maps (batch, time, inputs) to the outputs of the last `answers` steps.
 
     A `signed` network has modReLU and starts from plane rotations, which keep a long memory. The
-    other has ReLU, an identity start and small input weights, which suit a running sum.
+    other has ReLU, an identity start and small input weights, which suit a running sum. Either
+    starts from a uniformly random orthogonal matrix if the settings ask for a `random_start`.
     """
 
-    def __init__(self, inputs: int, hidden: int, outputs: int, answers: int, signed: bool) -> None:
+    def __init__(
+        self, settings: Recurrent, inputs: int, outputs: int, answers: int, signed: bool
+    ) -> None:
         super().__init__()
+        hidden = settings.hidden
         self.embedding = nn.Linear(inputs, hidden, bias=False)
-        self.recurrent = nn.Linear(hidden, hidden, bias=False)
+        self.recurrent = _orthogonal_layer(hidden, hidden, bias=False)
         self.bias = nn.Parameter(torch.zeros(hidden))
         self.readout = nn.Linear(hidden, outputs)
         self.orthogonal = ["recurrent"]
         self.answers, self.signed = answers, signed
-        with torch.no_grad():
-            self.recurrent.weight.copy_(_plane_rotations(hidden) if signed else torch.eye(hidden))
+        if not settings.random_start:
+            self.recurrent.weight.data.copy_(
+                _plane_rotations(hidden) if signed else torch.eye(hidden)
+            )
         nn.init.normal_(self.embedding.weight, std=hidden**-0.5 if signed else 0.01)
 
     def forward(self, sequences: Tensor) -> Tensor:

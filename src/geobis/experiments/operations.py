@@ -10,6 +10,7 @@ import torch
 import geobis
 from geobis.designs import slides_cell_size
 from geobis.experiments.tables import markdown_table
+from geobis.kernels.reference import LARGEST_SMALL_CELL
 
 # The slides give the first two. Their counts for the exact step imply the others.
 SLIDES_SIZES = [200, 400, 100, 626]
@@ -18,18 +19,18 @@ UNIT = 10_000
 REPEATS = 30
 
 
-def dense_operations(size: int) -> float:
-    """GXᵀ, the inverse in Cayley's map, and its product with X."""
-    return (2 + 8 / 3 + 2) * size**3
+def step_operations(size: int, cell_size: int) -> float:
+    """For each of d/s cells: G·Xᵀ (2s²d), Cayley's map, and its product with X (2s²d).
 
-
-def partition_operations(size: int, cell_size: int) -> float:
-    """The dense step's three parts for each of d/s cells: two s×s×d products and an s×s solve."""
-    return 4 * size**2 * cell_size + 2 * size * cell_size**2
+    The exact step has one cell. The map is a Gauss–Jordan inverse (2s³) for a small cell, and an
+    LU solve (8s³/3) for a large one.
+    """
+    solve = 2 if cell_size <= LARGEST_SMALL_CELL else 8 / 3
+    return 4 * size**2 * cell_size + solve * size * cell_size**2
 
 
 def reorthogonalized_operations(size: int, period: int) -> float:
-    """A free step, and a share of the projection."""
+    """A free step, and a share of the projection: an SVD (about 21d³) and one product."""
     return 2 * size**2 + 23 * size**3 / period
 
 
@@ -45,10 +46,10 @@ def operations_table(sizes: list[int]) -> str:
 def _column(size: int) -> dict[str, str]:
     cell_size = slides_cell_size(size)
     steps = {
-        "exact": (dense_operations(size), _time_step(size, design="dense")),
-        "stochastic, s = 2": (partition_operations(size, 2), _time_step(size, design="matching")),
+        "exact": (step_operations(size, size), _time_step(size, design="dense")),
+        "stochastic, s = 2": (step_operations(size, 2), _time_step(size, design="matching")),
         "stochastic, s = r*": (
-            partition_operations(size, cell_size),
+            step_operations(size, cell_size),
             _time_step(size, design="partition", cell_size=cell_size),
         ),
     }

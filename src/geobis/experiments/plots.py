@@ -18,9 +18,9 @@ def plot_table(table: Table, clock: str, path: Path) -> None:
     for index, row in enumerate(table.rows):
         for seed, result in enumerate(row.results):
             scores = [point.score for point in result.curve]
-            style = {"color": f"C{index}", "linewidth": 1, "label": None if seed else row.name}
-            by_step.plot([point.step for point in result.curve], scores, **style)
-            by_time.plot([elapsed(point, clock) for point in result.curve], scores, **style)
+            color, label = f"C{index}", None if seed else row.name
+            by_step.plot([point.step for point in result.curve], scores, color, label=label)
+            by_time.plot([elapsed(point, clock) for point in result.curve], scores, color)
     scale = "log" if lower_is_better(table.metric) else "linear"
     by_step.set(xlabel="step", ylabel=table.metric, yscale=scale)
     by_time.set(xlabel=f"{clock} seconds", yscale=scale)

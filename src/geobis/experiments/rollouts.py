@@ -1,6 +1,10 @@
 """Plays episodes, in this process or in a pool of them."""
 
 import functools
+import multiprocessing
+import os
+import signal
+import threading
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -37,6 +41,19 @@ class Episode:
     observation_sum: np.ndarray
     observation_squares: np.ndarray
     cpu_seconds: float
+
+
+def start_worker() -> None:
+    """Keep to one core, leave Ctrl-C to the parent, and end with it even if it is killed."""
+    require("threadpoolctl", "experiments").threadpool_limits(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 @functools.cache

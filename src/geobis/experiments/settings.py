@@ -58,6 +58,12 @@ class OnImages(Supervised):
     data: DataName = "digits"
 
 
+class Recurrent(Supervised):
+    batch_size: Count = 64
+    hidden: Annotated[int, Field(ge=2)] = 128
+    random_start: bool = False
+
+
 class MLP(OnImages):
     task: str = "mlp"
 
@@ -78,27 +84,25 @@ class Adapter(OnImages):
     rank: Annotated[int, Field(gt=0, le=256)] = 32
 
 
-class PermutedPixels(OnImages):
+class PermutedPixels(Recurrent, OnImages):
     task: str = "psmnist"
     data: DataName = "mnist"
-    batch_size: Count = 64
     evaluate_every: Count = 100
-    hidden: Annotated[int, Field(ge=2)] = 128
+    # A step of the recurrent weight acts 784 times.
+    lr: Positive = 1e-4
+    euclidean_lr: Positive | None = 1e-3
 
 
-class Copy(Supervised):
+class Copy(Recurrent):
     task: str = "copy"
-    batch_size: Count = 64
-    hidden: Annotated[int, Field(ge=2)] = 128
     delay: Count = 100
 
 
-class Adding(Supervised):
+class Adding(Recurrent):
     task: str = "adding"
-    steps: Count = 6000
+    steps: Count = 8000
     batch_size: Count = 50
     evaluate_every: Count = 100
-    hidden: Annotated[int, Field(ge=2)] = 128
     length: Annotated[int, Field(ge=2)] = 100
 
 

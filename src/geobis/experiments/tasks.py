@@ -68,12 +68,12 @@ def build_task(settings: Supervised, data_dir: Path | None = None) -> Task:
     held_out = torch.Generator().manual_seed(HELD_OUT_SEED)
     if isinstance(settings, Copy):
         draw = partial(copy_batch, settings.delay)
-        model = models.OrthogonalRNN(SYMBOLS + 1, settings.hidden, SYMBOLS, RECALLED, signed=True)
+        model = models.OrthogonalRNN(settings, SYMBOLS + 1, SYMBOLS, RECALLED, signed=True)
         task = partial(Task, metric="recall")
     else:
         assert isinstance(settings, Adding)
         draw = partial(adding_batch, settings.length)
-        model = models.OrthogonalRNN(2, settings.hidden, 1, 1, signed=False)
+        model = models.OrthogonalRNN(settings, 2, 1, 1, signed=False)
         task = partial(Task, metric="mse", loss=functional.mse_loss, score=functional.mse_loss)
     batches = (draw(settings.batch_size, generator) for _ in itertools.count())
     return task(model, batches, draw(SEQUENCES_HELD_OUT, held_out))
@@ -116,7 +116,7 @@ def _image_task(settings: OnImages, images: Images, generator: torch.Generator) 
 
     model: models.Network
     if isinstance(settings, PermutedPixels):
-        model = models.OrthogonalRNN(1, settings.hidden, CLASSES, 1, signed=True)
+        model = models.OrthogonalRNN(settings, 1, CLASSES, 1, signed=True)
     elif isinstance(settings, Adapter):
         model = models.AdaptedConvolutions(images.training.shape[1], settings.rank)
     elif isinstance(settings, Deep):

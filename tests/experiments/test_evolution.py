@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+
+from geobis.experiments.evolution import estimate_gradient, evolve
+from geobis.experiments.rollouts import draw_noise
+from geobis.experiments.settings import Evolution
+
+SMALL = {"hidden": 8, "steps": 4, "directions": 2, "horizon": 10, "episodes": 1}
+
+
+def test_the_estimate_points_against_the_gradient_of_the_reward():
+    weights, slope = {"readout": np.zeros(4, np.float32)}, np.array([1.0, -2, 0, 2])
+    seeds = [(0, 1, index) for index in range(1000)]
+    gains = np.array([draw_noise(weights, seed)["readout"] @ slope for seed in seeds])
+    estimate = estimate_gradient(weights, seeds, np.stack([gains, -gains], 1))["readout"]
+    np.testing.assert_allclose(estimate, -slope / 3, atol=0.12)
+
+
+def test_equal_rewards_give_a_zero_gradient():
+    estimate = estimate_gradient({"readout": np.zeros(4, np.float32)}, [(0,)], np.ones((1, 2)))
+    assert not estimate["readout"].any()
+
+
+@pytest.mark.parametrize(
+    ("policy", "period", "orthogonal"),
+    [
+        ("vanilla", 2, False),
+        ("reorthogonalized", 2, True),
+        ("reorthogonalized", 3, False),
+        ("exact", 3, True),
+        ("stochastic", 3, True),
+    ],
+)
+def test_which_policies_end_orthogonal(policy, period, orthogonal):
+    result = evolve(Evolution(policy=policy, period=period, **SMALL))
+    assert (result.constraint_error < 1e-5) == orthogonal
+
+
+def test_a_policy_learns_to_swim():
+    settings = Evolution(policy="affine", steps=10, directions=4, horizon=40, lr=0.05, episodes=2)
+    result = evolve(settings)
+    assert result.final.score > result.curve[0].score + 5
+
+
+def test_workers_do_not_change_the_result():
+    settings = Evolution(**SMALL)
+    assert evolve(settings, workers=2).final.score == evolve(settings).final.score

@@ -1,0 +1,63 @@
+import math
+
+import pytest
+
+from geobis.experiments.records import Record
+from geobis.experiments.results import Point, Result
+from geobis.experiments.tables import gather_tables, log_log_slope
+
+
+def record(label, scores, metric="accuracy", moment=None, task="mlp", **settings):
+    curve = [
+        Point(step=step, seconds=2 * step, cpu_seconds=step, score=score)
+        for step, score in enumerate(scores)
+    ]
+    return Record(
+        version=1,
+        experiment="example",
+        scale="quick",
+        label=label,
+        position=0,
+        settings={"task": task, **settings},
+        versions={},
+        machine={},
+        result=Result(metric=metric, curve=curve, second_moment=moment),
+    )
+
+
+@pytest.mark.parametrize(
+    ("metric", "fast", "slow", "target"),
+    [
+        ("accuracy", [0.1, 0.77, 0.8, 0.7], [0.1, 0.75], 0.76),
+        ("mse", [1, 0.099, 0.095, 0.2], [1, 0.11], 0.1),
+        ("return", [-500, -104, -100, -200], [-500, -106], -105),
+    ],
+)
+def test_time_to_near_the_best_score_of_any_run(metric, fast, slow, target):
+    (table,) = gather_tables([record("fast", fast, metric), record("slow", slow, metric)])
+    assert table.near_best() == pytest.approx(target)
+    assert [row.time_to(target, "wall") for row in table.rows] == [2, math.inf]
+    assert table.rows[0].time_to(target, "cpu") == 1
+
+
+def test_seeds_share_a_row_and_tasks_do_not_share_a_table():
+    records = [record("A", [0], seed=seed, lr=lr) for lr in (1, 2) for seed in (0, 1)]
+    other, table = gather_tables([*records, record("A", [0], task="copy")])
+    assert [(row.name, len(row.results)) for row in table.rows] == [("A, lr=1", 2), ("A, lr=2", 2)]
+    assert [row.name for row in other.rows] == ["A"]
+
+
+def test_slopes_and_ratios_compare_like_with_like():
+    (table,) = gather_tables(
+        [record("GeoBIS", [0], moment=64 / k**2, design="bernoulli", budget=k) for k in (2, 4)]
+        + [record("Uniform", [0], moment=64 / k, design="uniform", budget=k) for k in (2, 4)]
+    )
+    assert [table.ratio_to_uniform_row(row) for row in table.rows] == [0.5, 0.25, None, None]
+    slopes = {label: log_log_slope(*sweep) for label, *sweep in table.budget_sweeps()}
+    assert slopes == pytest.approx({"GeoBIS": -2, "Uniform": -1})
+
+
+def test_a_diverged_run_survives_storage_and_is_not_the_best():
+    stored = Record.model_validate_json(record("A", [1, math.nan], "mse").model_dump_json())
+    assert math.isnan(stored.result.final.score)
+    assert gather_tables([stored])[0].near_best() == pytest.approx(1 / 0.95)
