@@ -10,9 +10,7 @@ def _require(fix: str, positive: bool, **values: float) -> None:
             raise ValueError(f"{name}={value!r} is out of range. {fix}")
 
 
-def optimal_budget(
-    a: float, b: float, fixed_cost: float, block_cost: float, blocks: int
-) -> float:
+def optimal_budget(a: float, b: float, fixed_cost: float, block_cost: float, blocks: int) -> float:
     """K* = √(C0·b / (C1·a)), clipped to [1, blocks]: the minimum of (C0 + C1·K)(a + b/K).
 
     Under an exact-K design, count the selection in C0, and multiply b by the design's measured
@@ -54,7 +52,9 @@ def convergence_bound(
         >>> convergence_bound(gap=5.0, lr=0.1, steps=100, smoothness=2.0, second_moment=10.0)
         3.0
     """
-    _require("Give a finite number that is not negative.", False, gap=gap, second_moment=second_moment)
+    _require(
+        "Give a finite number that is not negative.", False, gap=gap, second_moment=second_moment
+    )
     _require("Give a finite, positive number.", True, lr=lr, steps=steps, smoothness=smoothness)
     if lr * smoothness > 1:
         raise ValueError(f"lr={lr} is above 1/smoothness, where the bound fails. Lower lr.")

@@ -31,7 +31,9 @@ def step_statistics(
     else:
         norms = torch.cat([widen(part.norms()).flatten() for part in parts])
         squares = norms.square().sum()
-    expected = len(drawn.indices) if isinstance(draw, Cells) else population.matrices * allowance.budget
+    expected = (
+        len(drawn.indices) if isinstance(draw, Cells) else population.matrices * allowance.budget
+    )
     uniform = weighted = squares * total / expected
     if DESIGNS[design].water_filled:
         probabilities = water_filled(population.scores(), allowance).flatten()

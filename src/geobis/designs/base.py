@@ -26,6 +26,8 @@ class Population(Protocol):
     rows: int
     #: Whether it pays to look for aligned blocks.
     clustered: bool
+    #: Whether a draw may be padded to a fixed length, which spares a GPU the wait for its size.
+    takes_padding: bool
     #: Any tensor on the device where draws are wanted.
     like: Tensor
 
@@ -60,7 +62,10 @@ class Allowance(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Drawn blocks: their flat indices, ascending, and their inclusion probabilities."""
+    """Drawn blocks: their flat indices, ascending, and their inclusion probabilities.
+
+    Padding, where there is any, follows them with an infinite probability, and so no weight.
+    """
 
     indices: Tensor
     probabilities: Tensor
@@ -69,7 +74,8 @@ class Sample(NamedTuple):
         target.move(self.indices, step_size / self.probabilities)
 
     def listed(self, population: Population) -> "Sample":
-        return self
+        real = self.probabilities.isfinite()
+        return Sample(self.indices[real], self.probabilities[real])
 
 
 class Everything:
@@ -79,7 +85,9 @@ class Everything:
         target.move_all(step_size)
 
     def listed(self, population: Population) -> Sample:
-        indices = torch.arange(population.matrices * population.count, device=population.like.device)
+        indices = torch.arange(
+            population.matrices * population.count, device=population.like.device
+        )
         return Sample(indices, population.like.real.new_ones(len(indices)))
 
 

@@ -11,7 +11,9 @@ DESIGNS = {
     "bernoulli": Design(draw_bernoulli, water_filled=True, scored=True),
     "uniform": Design(draw_uniform),
     "pivotal": Design(draw_pivotal, water_filled=True, scored=True),
-    "sampford": Design(sampford.draw_sampford, water_filled=True, scored=True, limit=sampford.LIMIT),
+    "sampford": Design(
+        sampford.draw_sampford, water_filled=True, scored=True, limit=sampford.LIMIT
+    ),
     "dpp": Design(dpp.draw_dpp, water_filled=True, scored=True, limit=dpp.LIMIT),
     "partition": Design(draw_partition, partitions=True),
     "weighted-partition": Design(draw_weighted_partition, partitions=True, scored=True),

@@ -61,7 +61,9 @@ def draw_dpp(population: Population, allowance: Allowance, stream: Stream) -> Sa
     """Exactly `budget` blocks, aligned ones seldom together, weighted by realised marginals."""
     random = stream.on_host()
 
-    def choose(blocks: np.ndarray, chances: np.ndarray, draws: int) -> tuple[np.ndarray, np.ndarray]:
+    def choose(
+        blocks: np.ndarray, chances: np.ndarray, draws: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         size = min(len(blocks), max(POOL_PER_DRAW * draws, SMALLEST_POOL))
         pool = np.argpartition(-chances, size - 1)[:size]
         others = np.delete(np.arange(len(blocks)), pool)

@@ -8,10 +8,13 @@ from torch import Tensor
 from geobis.designs.base import Allowance, Population, Sample
 from geobis.designs.stream import Stream
 from geobis.kernels import backend, reference
+from geobis.kernels.operands import widen
 
 
 def water_filled(scores: Tensor, allowance: Allowance) -> Tensor:
     """The probabilities that minimise Σ score²/probability for each row of scores."""
+    # A design of fixed size needs the sum exact, which the float32 GPU kernel does not give.
+    scores = widen(scores)
     level, floor = backend(scores).water_level(scores, allowance.budget, allowance.floor)
     return reference.fill(scores, level[:, None], floor[:, None])
 
@@ -21,9 +24,14 @@ def draw_bernoulli(population: Population, allowance: Allowance, stream: Stream)
     scores = population.scores()
     kernels = backend(scores)
     level, floor = kernels.water_level(scores, allowance.budget, allowance.floor)
-    indices = kernels.draw_independently(scores, level, floor, stream.key())
+    padded = population.takes_padding and kernels.ASYNCHRONOUS
+    expected = population.matrices * allowance.budget if padded else None
+    indices = kernels.draw_independently(scores, level, floor, stream.key(), expected)
     matrix = indices // population.count
-    return Sample(indices, reference.fill(scores.take(indices), level[matrix], floor[matrix]))
+    probabilities = reference.fill(scores.take(indices), level[matrix], floor[matrix])
+    if padded:
+        return Sample(indices.clamp(min=0), probabilities.masked_fill(indices < 0, math.inf))
+    return Sample(indices, probabilities)
 
 
 def draw_uniform(population: Population, allowance: Allowance, stream: Stream) -> Sample:

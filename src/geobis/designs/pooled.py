@@ -19,7 +19,7 @@ class Pooled:
 
     matrices = 1
     rows = 0
-    clustered = False
+    clustered = takes_padding = False
 
     def __init__(self, parts: Sequence[Part]) -> None:
         self.parts = parts

@@ -36,6 +36,7 @@ def read_scores(scores: Tensor | Sequence[float]) -> Tensor:
 
 class _GivenBlocks:
     matrices = 1
+    takes_padding = False
 
     def __init__(self, scores: Tensor, directions: Tensor | None = None) -> None:
         # Probabilities do not depend on the scale, and the sum of huge scores would overflow.

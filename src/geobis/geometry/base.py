@@ -51,6 +51,8 @@ class Blocks(ABC):
 
     #: Whether it pays to look for aligned blocks.
     clustered = False
+    #: Whether `move` ignores blocks with a step size of zero, even repeated ones.
+    takes_padding = False
 
     def __init__(self, point: Tensor, split: Split) -> None:
         self.point = self.like = point

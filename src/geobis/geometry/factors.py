@@ -77,7 +77,9 @@ class Factors(Blocks):
     def _move_rows(self, rows: Tensor | slice, step_sizes: float | Tensor) -> None:
         table = self.point.flatten(0, 1)
         point, lengths = widen(table[rows]), widen(self._lengths.flatten(0, 1)[rows])
-        heading = self.tangent.flatten(0, 1)[rows] / -lengths.clamp(min=torch.finfo(lengths.dtype).tiny)
+        heading = self.tangent.flatten(0, 1)[rows] / -lengths.clamp(
+            min=torch.finfo(lengths.dtype).tiny
+        )
         arrived = self.geometry.travel(point, heading, lengths * step_sizes, self.split.retraction)
         # A row with nothing to follow keeps its bits.
         table[rows] = torch.where(lengths > 0, arrived, point).to(table.dtype)

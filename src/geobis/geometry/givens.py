@@ -17,7 +17,9 @@ LARGEST_ANGLE = math.pi / 2
 
 
 class Givens(Blocks):
-    """Block (i, j) is Ω_ij(E_ij − E_ji)X, with Ω_ij = (F_i·X_j − X_i·F_j) over `scale`'s divisor."""
+    """Block (i, j) is Ω_ij(E_ij − E_ji)X, with Ω_ij = (F_i·X_j − X_i·F_j) / divisor."""
+
+    takes_padding = True
 
     def __init__(
         self, point: Tensor, pushes: Tensor, scale: Scale, split: Split, proxy_sizes: Tensor | None
@@ -40,7 +42,9 @@ class Givens(Blocks):
 
     @cached_property
     def _proxies(self) -> Tensor:
-        return self._combine(self.kernels.proxy_scores(self.proxy_sizes, self.scale, self._row_norms))
+        return self._combine(
+            self.kernels.proxy_scores(self.proxy_sizes, self.scale, self._row_norms)
+        )
 
     def _combine(self, pair_norms: Tensor) -> Tensor:
         return pair_norms
@@ -85,6 +89,8 @@ class Givens(Blocks):
     def move(self, indices: Tensor, step_sizes: Tensor) -> None:
         first, second = pair_rows(indices, self.rows)
         angles = ANGLES[self.split.retraction](self._entries(first, second) * -step_sizes)
+        # A step that a device flag has turned off has a size of zero, but may have NaN entries.
+        angles.nan_to_num_()
         self.kernels.rotate_pairs(
             self.point, first, second, angles.clamp_(-LARGEST_ANGLE, LARGEST_ANGLE)
         )

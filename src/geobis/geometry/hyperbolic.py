@@ -39,7 +39,9 @@ class Lorentz(_Hyperbolic):
     def error(self, matrices: Tensor) -> Tensor:
         # Relative to x₀², as rounding is. A point on the lower sheet has an error of at least 1.
         time, space = widen(matrices[..., :1]), widen(matrices[..., 1:])
-        return ((1 + dot(space, space) - time * time.abs()) / time.square().clamp(min=1)).abs().max()
+        return (
+            ((1 + dot(space, space) - time * time.abs()) / time.square().clamp(min=1)).abs().max()
+        )
 
     def coordinates(self, point: Tensor, gradient: Tensor) -> Tensor:
         # The two terms of `along` nearly cancel far from the origin.

@@ -40,4 +40,6 @@ class Isospectral(Geometry):
         else:
             lengths = backend(point).row_sizes(point) * math.sqrt(point.shape[-1])
             scale = Scale(direction.spread, lengths, direction.eps)
-        return PAIR_BLOCKS[split.kind](point, direction.momentum, scale, split, direction.proxy_sizes)
+        return PAIR_BLOCKS[split.kind](
+            point, direction.momentum, scale, split, direction.proxy_sizes
+        )

@@ -84,7 +84,9 @@ class Orthogonal(Geometry):
 
     def blocks(self, point: Tensor, direction: Direction, split: Split) -> Blocks:
         if split.kind in PROJECTED_BLOCKS:
-            return PROJECTED_BLOCKS[split.kind](point, self._tangent(point, direction), split, False)
+            return PROJECTED_BLOCKS[split.kind](
+                point, self._tangent(point, direction), split, False
+            )
         pushes = direction.momentum
         if direction.spread is None and point.shape[1] > point.shape[2]:
             # Rotating rows by skew(GXᴴ) would halve the part of ξ outside the span of X.

@@ -1,4 +1,4 @@
-"""Blocks made of the rows, or the columns, of a tangent vector at a matrix with orthonormal columns.
+"""Blocks made of the rows, or the columns, of a tangent vector of the Stiefel manifold.
 
 Raw rows or columns are not tangent, so each group is projected. They still sum to the whole, and
 they overlap. Projected columns are the paper's Householder atoms.
@@ -81,23 +81,26 @@ class _Projected(Blocks):
         return (self._inner(left, right) * together / norms.clamp(min=1e-30)).clamp(-1, 1)
 
     def move_all(self, step_size: float) -> None:
-        self._retract(self.tangent, self._size, -step_size)
+        self._retract(self.tangent, self._size, torch.full_like(self._size, step_size))
 
     def move(self, indices: Tensor, step_sizes: Tensor) -> None:
         weights = self.point.new_zeros(self.matrices, self.count)
         weights.view(-1)[indices] = step_sizes.clamp(max=1e30).to(weights.dtype)
-        estimate = project_tangent(self.point, self._unit * self._spread_out(weights), self.horizontal)
-        self._retract(estimate, frobenius_norms(estimate), -self._size)
+        estimate = project_tangent(
+            self.point, self._unit * self._spread_out(weights), self.horizontal
+        )
+        self._retract(estimate, frobenius_norms(estimate), self._size)
 
-    def _retract(self, tangent: Tensor, norms: Tensor, factors: float | Tensor) -> None:
-        factors = (GENERATOR_CAP / norms.clamp(min=1e-30)).clamp(max=abs(factors)).neg()
+    def _retract(self, tangent: Tensor, norms: Tensor, factors: Tensor) -> None:
+        """Move along −factors·tangent, whose norms without the factors are given."""
+        factors = factors.minimum(GENERATOR_CAP / norms.clamp(min=1e-30))
         point = self.point
-        if (factors * norms).min() < -SINGLE_PRECISION_NORM:
+        if (factors * norms).max() > SINGLE_PRECISION_NORM:
             # A long step magnifies the point's own rounding error, so remove that first.
             point = widen(point)
             point = 1.5 * point - 0.5 * point @ (point.mH @ point)
             tangent = widen(tangent)
-        step = tangent * factors.to(tangent.real.dtype)
+        step = tangent * -factors.to(tangent.real.dtype)
         self.point.copy_(RETRACTIONS[self.split.retraction](point, step))
 
 
@@ -110,7 +113,9 @@ class Rows(_Projected):
     @cached_property
     def _groups(self) -> tuple[Tensor, Tensor]:
         size = self.split.block_size
-        return grouped(self.point, size, 1).flatten(0, 1), grouped(self._unit, size, 1).flatten(0, 1)
+        return grouped(self.point, size, 1).flatten(0, 1), grouped(self._unit, size, 1).flatten(
+            0, 1
+        )
 
     def _removed(self, left: tuple[Tensor, ...], right: tuple[Tensor, ...]) -> Tensor:
         """Products (..., a, b) of the removed parts, from groups (X, U) of (..., a, size, p)."""

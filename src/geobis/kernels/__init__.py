@@ -6,6 +6,7 @@ geobis loads neither Numba nor Triton.
 
 import importlib
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ def _select(device_type: str, dtype: torch.dtype) -> Any:
     name = "reference"
     if device_type == "cpu" and dtype in (torch.float32, torch.float64):
         name = "cpu"
+    elif device_type == "cuda" and dtype == torch.float32 and find_spec("triton"):
+        name = "gpu"
     return importlib.import_module(f"geobis.kernels.{name}")
 
 

@@ -32,7 +32,7 @@ class CellStep(NamedTuple):
 
     `order` lists each matrix's rows; with c cells, cell k is `order[:, k·d//c : (k+1)·d//c]`.
     `weight` is the sampling weight of a pair, for all matrices or for each. `update`, if given, is
-    applied to the momentum first.
+    applied to the momentum first. If `healthy` is given and false, nothing changes.
     """
 
     point: Tensor
@@ -42,6 +42,12 @@ class CellStep(NamedTuple):
     weight: float | Tensor
     step_size: float
     update: MomentumUpdate | None = None
+    healthy: Tensor | None = None
+
+
+def gated(healthy: Tensor | None, new: Tensor, old: Tensor | float) -> Tensor:
+    """`new`, unless the flag `healthy`, which may live on a device, is false."""
+    return new if healthy is None else torch.where(healthy, new, old)
 
 
 def precise(like: Tensor) -> torch.dtype:

@@ -11,12 +11,15 @@ from geobis.kernels.operands import (
     CellStep,
     MomentumUpdate,
     Scale,
+    gated,
     precise,
     widen,
 )
 from geobis.kernels.pairs import cell_slots
 from geobis.kernels.rotations import INCREMENTS
 
+# Whether the host should avoid waiting for this backend's results.
+ASYNCHRONOUS = False
 # The constants of the SplitMix64 generator, as signed integers.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MIXER = 0xBF58476D1CE4E5B9 - 2**64
@@ -53,9 +56,11 @@ def transpose(source: Tensor, target: Tensor) -> None:
     target.copy_(source.mT)
 
 
-def update_momentum(momentum: Tensor, update: MomentumUpdate) -> None:
-    """Apply the update in place."""
-    momentum.mul_(update.decay).add_(update.gradient, alpha=update.gain)
+def update_momentum(momentum: Tensor, update: MomentumUpdate, healthy: Tensor | None) -> None:
+    """Apply the update in place, unless `healthy` is false."""
+    result = momentum if healthy is None else momentum.clone()
+    result.mul_(update.decay).add_(update.gradient, alpha=update.gain)
+    momentum.copy_(gated(healthy, result, momentum))
 
 
 def denominators(scale: Scale) -> Tensor:
@@ -127,7 +132,7 @@ def _cell_increments(
     if point.shape[-2] <= LARGEST_SMALL_CELL or (norms * factors).max() > SINGLE_PRECISION_NORM:
         generator = widen(generator)
     generator *= -factors.unsqueeze(-1).to(generator.real.dtype)
-    return INCREMENTS[retraction](generator).to(point.dtype)
+    return gated(step.healthy, INCREMENTS[retraction](generator).to(point.dtype), 0.0)
 
 
 def step_cells(steps: list[CellStep], cells: int, retraction: str) -> None:
@@ -135,7 +140,7 @@ def step_cells(steps: list[CellStep], cells: int, retraction: str) -> None:
     for step in steps:
         point, momentum, (spread, lengths, offset) = step.point, step.momentum, step.scale
         if step.update is not None:
-            update_momentum(momentum, step.update)
+            update_momentum(momentum, step.update, step.healthy)
         if cells == 1:
             whole, scale = point[:, None], Scale(spread[:, None], lengths[:, None], offset)
             whole += _cell_increments(whole, momentum[:, None], scale, step, retraction) @ whole
@@ -157,11 +162,15 @@ def fill(scores: Tensor, level: Tensor, floor: Tensor) -> Tensor:
     return (scores / level).clamp_(max=1).clamp_(min=floor)
 
 
-def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:
-    """For each row of scores, the level and floor at which `fill` sums to the budget.
+def raised_floor(scores: Tensor, budget: int, floor: float) -> Tensor:
+    """Each row's floor, raised to spend what is left when every nonzero score is capped."""
+    zeros = (scores == 0).sum(-1).to(precise(scores))
+    spare = (budget - scores.shape[1] + zeros) / zeros.clamp(min=1)
+    return (spare * (floor > 0)).clamp(min=floor)
 
-    The floor rises only when every nonzero score is capped and budget is left over.
-    """
+
+def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:
+    """For each row of scores, the level and floor at which `fill` sums to the budget."""
     limits = torch.finfo(precise(scores))
     scores = widen(scores)
     floors = scores.new_full((len(scores), 1), floor)
@@ -172,13 +181,15 @@ def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tens
         middle = (low + high) / 2
         overspent = fill(scores, middle.exp(), floors).sum(-1, keepdim=True) > budget
         low, high = torch.where(overspent, middle, low), torch.where(overspent, high, middle)
-    if floor > 0:
-        zeros = (scores == 0).sum(-1, keepdim=True).to(scores.dtype)
-        floors = floors.maximum((budget - scores.shape[1] + zeros) / zeros.clamp(min=1) * (zeros > 0))
-    return high.exp()[:, 0], floors[:, 0]
+    return high.exp()[:, 0], raised_floor(scores, budget, floor)
 
 
-def draw_independently(scores: Tensor, level: Tensor, floor: Tensor, key: int) -> Tensor:
-    """Flat indices of the blocks whose own uniform number falls below their probability."""
+def draw_independently(
+    scores: Tensor, level: Tensor, floor: Tensor, key: int, expected: int | None = None
+) -> Tensor:
+    """Flat indices of the blocks whose own uniform number falls below their probability.
+
+    A caller that gives the expected number of them accepts a list padded with −1.
+    """
     uniform = random_bits(key, scores.numel(), scores).view_as(scores).to(level.dtype) * 2.0**-53
     return (uniform < fill(scores, level[:, None], floor[:, None])).flatten().nonzero()[:, 0]

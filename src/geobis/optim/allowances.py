@@ -39,7 +39,10 @@ def choose_allowance(
             return "dense", Allowance(0)
         budget = max(round(each * sum(copies)), math.ceil((plan.floor or 0) * count))
     else:
-        budgets = [_for_blocks(work.track.plan.budget, part) for work, part in zip(works, parts, strict=True)]
+        budgets = [
+            _for_blocks(work.track.plan.budget, part)
+            for work, part in zip(works, parts, strict=True)
+        ]
         budget = sum(times * each for times, each in zip(copies, budgets, strict=True))
     if (limit := DESIGNS[plan.design].limit) and plan.budget == "scheduled":
         budget = min(budget, limit // (1 if group["share_budget"] else parts[0].matrices))
@@ -49,7 +52,9 @@ def choose_allowance(
 
 def _for_blocks(budget: Any, blocks: Blocks) -> int:
     # A sparse gradient may touch fewer rows than the budget.
-    return count_blocks(min(budget, blocks.count) if isinstance(budget, int) else budget, blocks.count)
+    return count_blocks(
+        min(budget, blocks.count) if isinstance(budget, int) else budget, blocks.count
+    )
 
 
 def _mean_square(sizes: Tensor) -> float:
@@ -66,7 +71,11 @@ def _scheduled_budget(
 ) -> float:
     """K* for one matrix, from moving averages of a = Σv² and b = (Σv)²."""
     state, key = works[0].state, works[0].track.key("schedule")
-    if key not in state or state["step"] < REFRESH_INTERVAL or state["step"] % REFRESH_INTERVAL == 0:
+    if (
+        key not in state
+        or state["step"] < REFRESH_INTERVAL
+        or state["step"] % REFRESH_INTERVAL == 0
+    ):
         squares, sums = 0.0, []
         for work, part in zip(works, parts, strict=True):
             scores = widen(part.scores())
@@ -74,7 +83,9 @@ def _scheduled_budget(
             # So a is scaled to the raw gradient's second moment.
             averaged = _mean_square(backend(work.momentum).row_sizes(work.momentum))
             raw = _mean_square(work.sizes) * rule.momentum_weight(work.state["step"]) ** 2
-            squares += float(scores.square().sum()) * (max(raw / averaged, 1.0) if averaged else 1.0)
+            squares += float(scores.square().sum()) * (
+                max(raw / averaged, 1.0) if averaged else 1.0
+            )
             sums += scores.sum(-1).tolist()
         fresh = squares, (sum(sums) ** 2 / pooled if pooled > 1 else sum(part**2 for part in sums))
         past = state.get(key, fresh)
@@ -82,4 +93,5 @@ def _scheduled_budget(
             SCHEDULE_SMOOTHING * old + (1 - SCHEDULE_SMOOTHING) * new
             for old, new in zip(past, fresh, strict=True)
         ]
-    return optimal_budget(*state[key], costs[0], costs[1], count // pooled)
+    a, b = state[key]
+    return optimal_budget(a, b, costs[0], costs[1], count // pooled)

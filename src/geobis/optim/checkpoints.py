@@ -33,7 +33,9 @@ def check_saved(
                 f"state_dict was saved by geobis.{group['optimizer']}, not geobis.{kind}. "
                 "Load it into the same kind of optimizer."
             )
-    ours, theirs = ([len(group["params"]) for group in side] for side in (groups, saved["param_groups"]))
+    ours, theirs = (
+        [len(group["params"]) for group in side] for side in (groups, saved["param_groups"])
+    )
     if ours != theirs:
         raise ValueError(
             f"state_dict has groups of {theirs} parameters, and this optimizer of {ours}. "

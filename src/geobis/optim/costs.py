@@ -85,9 +85,13 @@ def _largest_budget(group: dict) -> int:
     for parameter in group["params"]:
         layout = locate(parameter, group["manifold"], group["shape"])[1]
         for plan in make_plans(parameter, group):
-            count = plan.split.count_blocks(*layout._replace(transposed=plan.transposed).oriented[1:])
+            count = plan.split.count_blocks(
+                *layout._replace(transposed=plan.transposed).oriented[1:]
+            )
             limit = DESIGNS[plan.design].limit or count * layout.count * len(group["params"])
-            budgets.append(min(round(TIMED_SHARE * count), limit // layout.count // len(group["params"])))
+            budgets.append(
+                min(round(TIMED_SHARE * count), limit // layout.count // len(group["params"]))
+            )
     return min(budgets)
 
 

@@ -46,7 +46,18 @@ def step(works: Sequence[Work], rule: Rule, group: Mapping[str, Any]) -> None:
         else:
             order, cells, weight = draw_partition(blocks, allowance, work.stream(group["seed"]))
         update = rule.update(work)
-        steps.append(CellStep(work.point, work.momentum, blocks.scale, order, weight, rule.lr, update))
+        steps.append(
+            CellStep(
+                work.point,
+                work.momentum,
+                blocks.scale,
+                order,
+                weight,
+                rule.lr,
+                update,
+                work.healthy,
+            )
+        )
     backend(works[0].point).step_cells(steps, cells, plan.retraction)
     for work in works:
         work.store(moved=True)

@@ -32,7 +32,7 @@ def _shape(module: nn.Module, attribute: str, parameter: Tensor) -> tuple[int, .
 def _survey(model: nn.Module) -> tuple[dict[Tensor, list[str]], dict[Tensor, Any]]:
     """Every name of each parameter, since weights may be tied or wrapped, and its shape."""
     names: dict[Tensor, list[str]] = defaultdict(list)
-    shapes = {}
+    shapes: dict[Tensor, Any] = {}
     wrapped = isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         path, _, attribute = name.rpartition(".")

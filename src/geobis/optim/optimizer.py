@@ -16,10 +16,11 @@ from geobis.geometry.layout import HALF_TYPES, local_part
 from geobis.kernels.precision import full_precision
 from geobis.optim import fused, step
 from geobis.optim.checkpoints import FORMAT_VERSION, check_saved, restore_value
+from geobis.optim.deferral import Verdict, obeys_flag
 from geobis.optim.options import DEFAULTS, check_group_keys, check_keywords, check_options, plain
 from geobis.optim.planning import Plan, make_plans
 from geobis.optim.rules import Rule
-from geobis.optim.screening import LARGEST_GRADIENT, screen
+from geobis.optim.screening import LARGEST_GRADIENT, Screening, screen
 from geobis.optim.tracks import Track, Work, refresh_master
 
 Group = dict[str, Any]
@@ -56,6 +57,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         # Each weight's version after our last write. A different one means someone else wrote.
         self._versions: dict[Tensor, int] = {}
         self._statistics: dict[str, float] = {}
+        self._verdict: Verdict | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -94,7 +96,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         plans = []
         for parameter, name in zip(group["params"], names, strict=True):
             with about(name):
-                plans.append([] if group["manifold"] == "euclidean" else make_plans(parameter, group))
+                plans.append(
+                    [] if group["manifold"] == "euclidean" else make_plans(parameter, group)
+                )
         if group["share_budget"] and group["manifold"] != "euclidean":
             self._check_pool(group, plans)
         group["plans"] = [[plan._asdict() for plan in sides] for sides in plans]
@@ -142,7 +146,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             for offset, parameter in enumerate(group["params"]):
                 if group["manifold"] != "euclidean" and parameter.grad is not None:
                     if parameter not in self._tracks:
-                        self._tracks[parameter] = self._make_tracks(position, offset, index + offset)
+                        self._tracks[parameter] = self._make_tracks(
+                            position, offset, index + offset
+                        )
                     self._check_start(parameter, self._tracks[parameter][0].name, group)
             index += len(group["params"])
 
@@ -152,7 +158,15 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         geometry, layout = locate(parameter, group["manifold"], group["shape"])
         plans = [Plan(**saved) for saved in group["plans"][offset]]
         return [
-            Track(parameter, name, index, side, geometry, layout._replace(transposed=plan.transposed), plan)
+            Track(
+                parameter,
+                name,
+                index,
+                side,
+                geometry,
+                layout._replace(transposed=plan.transposed),
+                plan,
+            )
             for side, plan in enumerate(plans)
         ]
 
@@ -171,6 +185,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step(self, active: list[Tensor]) -> None:
+        self._settle()
         rules = [self._rule(group) for group in self.param_groups]
         self._prepare()
         self._statistics = {}
@@ -178,26 +193,59 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             self._tracks[p][0].layout.columns if p in self._tracks else (p.shape or (1,))[-1] or 1
             for p in active
         ]
-        screening = screen([parameter.grad for parameter in active], widths)
-        peaks = screening.peaks.tolist()
-        if not all(peak < LARGEST_GRADIENT for peak in peaks):
-            self._warn({p for p, peak in zip(active, peaks, strict=True) if not peak < LARGEST_GRADIENT})
+        sizes, peaks = screen([parameter.grad for parameter in active], widths)
+        members = [
+            [p for p in group["params"] if p.grad is not None] for group in self.param_groups
+        ]
+        groups = list(zip(members, rules, self.param_groups, strict=True))
+        if all(
+            p.device == peaks.device and obeys_flag(p, self._tracks.get(p, []), rule, group)
+            for parameters, rule, group in groups
+            for p in parameters
+        ):
+            self._verdict = Verdict(active, peaks)
+            peak, healthy = LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all()
+        elif self._refuses(active, found := peaks.tolist()):
             return
-        sizes = dict(zip(active, screening.sizes, strict=True))
-        for group, rule in zip(self.param_groups, rules, strict=True):
-            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+        else:
+            peak, healthy = max(found), None
+        screening = Screening(dict(zip(active, sizes, strict=True)), peak, healthy)
+        for parameters, rule, group in groups:
             if group["manifold"] != "euclidean":
-                self._step_constrained(parameters, sizes, rule, group)
+                self._step_constrained(parameters, screening, rule, group)
             elif parameters:
-                self._step_euclidean(parameters, rule, max(peaks))
+                self._step_euclidean(parameters, screening, rule)
+
+    def _settle(self) -> None:
+        """Learn whether the device skipped the last step, and if so take back its step counts."""
+        verdict, self._verdict = self._verdict, None
+        if verdict is not None and self._refuses(verdict.parameters, verdict.peaks()):
+            for parameter in verdict.parameters:
+                if parameter in self._tracks:
+                    self.state[parameter]["step"] -= 1
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state, as tensors, numbers, strings and plain containers."""
+        self._settle()
+        return super().state_dict()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return super().__getstate__()
 
     def _all_names(self) -> list[str]:
         groups = enumerate(self.param_groups)
         return [name for position, group in groups for name in self._names(group, position)]
 
-    def _warn(self, culprits: set[Tensor]) -> None:
+    def _refuses(self, active: list[Tensor], peaks: list[float]) -> bool:
+        """Warn, and say so, if a gradient is bad."""
+        culprits = {p for p, peak in zip(active, peaks, strict=True) if not peak < LARGEST_GRADIENT}
+        if not culprits:
+            return False
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        names = [name for name, p in zip(self._all_names(), parameters, strict=True) if p in culprits]
+        names = [
+            name for name, p in zip(self._all_names(), parameters, strict=True) if p in culprits
+        ]
         listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
         warnings.warn(
             f"geobis skipped a step: the gradient of {listed} is NaN, infinite or about to "
@@ -205,12 +253,14 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             RuntimeWarning,
             stacklevel=1,
         )
+        return True
 
     def _step_constrained(
-        self, parameters: list[Tensor], sizes: dict[Tensor, Tensor | None], rule: Rule, group: Group
+        self, parameters: list[Tensor], screening: Screening, rule: Rule, group: Group
     ) -> None:
         def work_on(track: Track) -> Work:
-            return Work(track, self.state[track.parameter], rule.averaging, sizes[track.parameter])
+            state, sizes = self.state[track.parameter], screening.sizes[track.parameter]
+            return Work(track, state, rule.averaging, sizes, screening.healthy)
 
         # An empty sparse gradient touches no row, like a parameter that was not used.
         parameters = [p for p in parameters if not (p.grad.is_sparse and not p.grad._nnz())]  # type: ignore[union-attr]
@@ -220,7 +270,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             refresh_master(self._tracks[parameter][0], state)
         for tracks in zip(*(self._tracks[parameter] for parameter in parameters), strict=True):
             if group["share_budget"]:
-                self._record(tracks, step.step([work_on(track) for track in tracks], rule, group), group)
+                self._record(
+                    tracks, step.step([work_on(track) for track in tracks], rule, group), group
+                )
                 continue
             alike = defaultdict(list)
             for track in tracks:
@@ -228,7 +280,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 if not fused.fits(track, rule, group):
                     self._record([track], step.step([work], rule, group), group)
                 elif work.in_place:
-                    alike[track.layout, track.plan, work.point.dtype, work.point.device].append(work)
+                    alike[track.layout, track.plan, work.point.dtype, work.point.device].append(
+                        work
+                    )
                 else:
                     # Copies are not kept waiting, so the peak memory is that of one weight.
                     fused.step([work], rule, group)
@@ -237,7 +291,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         for parameter in parameters:
             self._versions[parameter] = parameter._version
 
-    def _step_euclidean(self, parameters: list[Tensor], rule: Rule, peak: float) -> None:
+    def _step_euclidean(self, parameters: list[Tensor], screening: Screening, rule: Rule) -> None:
         states, weights, gradients = [self.state[p] for p in parameters], [], []
         for parameter, state in zip(parameters, states, strict=True):
             weight = parameter
@@ -247,7 +301,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 weight = state["master"] = torch.where(current, master, parameter)
             weights.append(weight)
             gradients.append(local_part(parameter.grad).to(weight.dtype))
-        rule.step_euclidean(weights, gradients, states, peak)
+        rule.step_euclidean(weights, gradients, states, screening)
         for parameter, weight in zip(parameters, weights, strict=True):
             if weight is not parameter:
                 parameter.copy_(weight)

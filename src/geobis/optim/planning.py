@@ -172,7 +172,9 @@ def _choose_blocks(
     if design == "dense":
         # All blocks sum to the same step, so take the cheapest form. A square matrix is rotated
         # whole, but the QR retraction is that of X + U, not that of the rotation.
-        return "columns" if "columns" in kinds and (rows > columns or retraction == "qr") else kinds[0]
+        return (
+            "columns" if "columns" in kinds and (rows > columns or retraction == "qr") else kinds[0]
+        )
     blocks = group["blocks"]
     if blocks != "auto":
         blocks = _OTHER_AXIS.get(blocks, blocks) if layout.transposed else blocks

@@ -11,8 +11,10 @@ from torch.optim.adam import adam
 
 from geobis.geometry.base import Direction
 from geobis.geometry.layout import local_part
-from geobis.kernels.operands import MomentumUpdate
+from geobis.kernels.operands import MomentumUpdate, gated
+from geobis.kernels.reference import update_momentum
 from geobis.optim.options import check_number
+from geobis.optim.screening import Screening
 from geobis.optim.tracks import Work
 
 State = dict[str, Any]
@@ -50,9 +52,13 @@ class Rule(ABC):
 
     @abstractmethod
     def step_euclidean(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[State], peak: float
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: list[State],
+        screening: Screening,
     ) -> None:
-        """Step unconstrained weights as `torch.optim` does. `peak` bounds the gradients."""
+        """Step unconstrained weights as `torch.optim` does."""
 
 
 class SGDRule(Rule):
@@ -63,16 +69,25 @@ class SGDRule(Rule):
         self.averaging = self.decay > 0
 
     def step_euclidean(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[State], peak: float
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: list[State],
+        screening: Screening,
     ) -> None:
+        healthy = screening.healthy
         for weight, gradient, state in zip(weights, gradients, states, strict=True):
             if self.averaging:
                 if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(weight)
-                gradient = local_part(state["momentum_buffer"]).mul_(self.decay).add_(gradient)
+                buffer = local_part(state["momentum_buffer"])
+                update_momentum(buffer, MomentumUpdate(gradient, self.decay, self.gain), healthy)
+                gradient = buffer
+            local = local_part(weight)
+            moved = local if healthy is None else local.clone()
             if self.weight_decay:
-                weight.mul_(1 - self.lr * self.weight_decay)
-            local_part(weight).add_(gradient, alpha=-self.lr)
+                moved.mul_(1 - self.lr * self.weight_decay)
+            local.copy_(gated(healthy, moved.add_(gradient, alpha=-self.lr), local))
 
 
 class AdamRule(Rule):
@@ -97,14 +112,19 @@ class AdamRule(Rule):
             rows = track.layout.oriented[1] if track.geometry.rowwise else sizes.shape[1]
             state[key] = sizes.new_zeros(len(sizes), rows)
         # The root is kept, since the mean square of a large gradient would overflow.
-        root = work.rows_of(state[key]).mul_(math.sqrt(self.second_decay))
-        work.put_rows(state[key], root.hypot_(sizes * math.sqrt(1 - self.second_decay)))
+        root, decay = work.rows_of(state[key]), self.second_decay
+        fresh = (root * math.sqrt(decay)).hypot_(sizes * math.sqrt(1 - decay))
+        work.put_rows(state[key], root.copy_(gated(work.healthy, fresh, root)))
         # Both bias corrections go into the divisor, which spares a pass over the momentum.
         first, second = 1 - self.decay**step, math.sqrt(1 - self.second_decay**step)
         return Direction(work.momentum, root * (first / second), self.eps * first)
 
     def step_euclidean(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[State], peak: float
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: list[State],
+        screening: Screening,
     ) -> None:
         for weight, state in zip(weights, states, strict=True):
             if "step" not in state:
@@ -119,7 +139,9 @@ class AdamRule(Rule):
             weight.device.type in ("cpu", "cuda")
             and weight.is_floating_point()
             and weight.stride() == gradient.stride() == mean.stride() == square.stride()
-            for weight, gradient, mean, square in zip(weights, gradients, means, squares, strict=True)
+            for weight, gradient, mean, square in zip(
+                weights, gradients, means, squares, strict=True
+            )
         )
         adam(
             weights,
@@ -130,6 +152,7 @@ class AdamRule(Rule):
             [state["step"] for state in states],
             foreach=False,
             fused=fused,
+            found_inf=None if screening.healthy is None else (~screening.healthy).float(),
             has_complex=any(weight.is_complex() for weight in weights),
             decoupled_weight_decay=True,
             amsgrad=False,
@@ -140,7 +163,7 @@ class AdamRule(Rule):
             eps=self.eps,
             maximize=False,
         )
-        if peak > 1e15:
+        if screening.peak > 1e15:
             # An overflowed mean square would stay infinite, and freeze its entry for ever.
-            for square in squares:
-                square.nan_to_num_()
+            real = [torch.view_as_real(part) if part.is_complex() else part for part in squares]
+            torch._foreach_clamp_max_(real, [torch.finfo(part.dtype).max for part in real])

@@ -15,10 +15,14 @@ LARGEST_GRADIENT = 1e30
 
 
 class Screening(NamedTuple):
-    """For each gradient, the root mean square of each row, and the largest of those."""
+    """What the search found out about a step's gradients."""
 
-    sizes: list[Tensor | None]
-    peaks: Tensor
+    #: For each parameter, the root mean square of each row of its gradient.
+    sizes: dict[Tensor, Tensor | None]
+    #: A bound on all of those.
+    peak: float
+    #: A flag on the device, if the host has not waited to learn whether the gradients are good.
+    healthy: Tensor | None
 
 
 def _row_sizes(gradient: Tensor, width: int) -> Tensor:
@@ -29,8 +33,8 @@ def _row_sizes(gradient: Tensor, width: int) -> Tensor:
     return backend(rows).row_sizes(rows) if len(rows) else rows.real.new_zeros(1)
 
 
-def screen(gradients: Sequence[Any], widths: Sequence[int]) -> Screening:
-    """Measure the gradients in one pass, as rows of these widths. Adam reuses the sizes."""
+def screen(gradients: Sequence[Any], widths: Sequence[int]) -> tuple[list[Tensor | None], Tensor]:
+    """The sizes of each gradient's rows of these widths, which Adam reuses, and the largest."""
     sizes = [_row_sizes(gradient, width) for gradient, width in zip(gradients, widths, strict=True)]
     peaks = torch.stack([part.max().to(sizes[0].device) for part in sizes])
     meshes = dict.fromkeys(gradient.device_mesh for gradient in gradients if is_sharded(gradient))
@@ -40,4 +44,4 @@ def screen(gradients: Sequence[Any], widths: Sequence[int]) -> Screening:
         for group in mesh.get_all_groups():
             torch.distributed.all_reduce(peaks, torch.distributed.ReduceOp.MAX, group)
     whole = [None if is_sharded(g) else part for g, part in zip(gradients, sizes, strict=True)]
-    return Screening(whole, peaks)
+    return whole, peaks

@@ -3,11 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
 from geobis.analysis.statistics import step_statistics
+from geobis.designs.base import Sample
 from geobis.designs.catalogue import DESIGNS
 from geobis.designs.pooled import Pooled
 from geobis.geometry.base import Blocks
 from geobis.kernels import backend
+from geobis.kernels.operands import gated
 from geobis.optim.allowances import choose_allowance
 from geobis.optim.rules import Rule
 from geobis.optim.tracks import Work
@@ -22,7 +26,11 @@ def step(works: Sequence[Work], rule: Rule, group: Mapping[str, Any]) -> dict[st
     blocks = Pooled(parts) if group["share_budget"] else parts[0]
     design, allowance = choose_allowance(works, parts, rule, group)
     draw = DESIGNS[design].draw(blocks, allowance, works[0].stream(group["seed"]))
-    statistics = step_statistics(parts, blocks, design, allowance, draw) if group["statistics"] else {}
+    statistics = (
+        step_statistics(parts, blocks, design, allowance, draw) if group["statistics"] else {}
+    )
+    if isinstance(draw, Sample) and works[0].healthy is not None:
+        draw = draw._replace(probabilities=gated(works[0].healthy, draw.probabilities, torch.inf))
     if rule.lr:
         draw.apply(blocks, rule.lr)
     for work in works:
@@ -33,10 +41,12 @@ def step(works: Sequence[Work], rule: Rule, group: Mapping[str, Any]) -> dict[st
 def _tangent_blocks(work: Work, rule: Rule) -> Blocks:
     track, kernels = work.track, backend(work.point)
     if update := rule.update(work):
-        kernels.update_momentum(work.momentum, update)
+        kernels.update_momentum(work.momentum, update, work.healthy)
     direction = rule.direction(work)
     if track.plan.proxy:
         sizes = kernels.row_sizes(work.momentum)
-        smoothed = work.state.setdefault(track.key("proxy_sizes"), sizes)
-        direction = direction._replace(proxy_sizes=smoothed.lerp_(sizes, 1 - PROXY_SMOOTHING))
+        # Only the ratios of scores matter, so the average needs no correction for its start at 0.
+        past = work.state.setdefault(track.key("proxy_sizes"), torch.zeros_like(sizes))
+        past.copy_(gated(work.healthy, past.lerp(sizes, 1 - PROXY_SMOOTHING), past))
+        direction = direction._replace(proxy_sizes=past)
     return track.geometry.blocks(work.point, direction, track.plan.split)

@@ -10,6 +10,7 @@ from geobis.designs.stream import Stream
 from geobis.geometry.base import Geometry
 from geobis.geometry.layout import HALF_TYPES, Layout, local_part
 from geobis.kernels import backend
+from geobis.kernels.operands import gated
 from geobis.optim.planning import Plan
 
 
@@ -49,13 +50,19 @@ def refresh_master(track: Track, state: dict[str, Any]) -> None:
 class Work:
     """A track's matrices for one step. They are views where possible; `store` writes back copies.
 
-    A table with a sparse gradient is cut down to the rows that the gradient touches.
+    A table with a sparse gradient is cut down to the rows that the gradient touches. If the flag
+    `healthy` is given, the gradient may be bad, and each write must be gated by it.
     """
 
     def __init__(
-        self, track: Track, state: dict[str, Any], averaging: bool, sizes: Tensor | None
+        self,
+        track: Track,
+        state: dict[str, Any],
+        averaging: bool,
+        sizes: Tensor | None,
+        healthy: Tensor | None,
     ) -> None:
-        self.track, self.state = track, state
+        self.track, self.state, self.healthy = track, state, healthy
         parameter, layout, gradient = track.parameter, track.layout, track.parameter.grad
         assert gradient is not None
         self._weight = state.get("master", parameter)
@@ -63,7 +70,11 @@ class Work:
         self._touched: Tensor | None = None
         if gradient.is_sparse:
             gradient, sizes = gradient.coalesce(), None
-            if track.geometry.rowwise and gradient.sparse_dim() == 1 and gradient.shape == layout[1:3]:
+            if (
+                track.geometry.rowwise
+                and gradient.sparse_dim() == 1
+                and gradient.shape == layout[1:3]
+            ):
                 self._touched = gradient.indices()[0]
                 self.point = self._whole[:, self._touched]
         if self._touched is None:
@@ -123,7 +134,9 @@ class Work:
             return
         interval = track.plan.correction_interval
         if interval and self.state["step"] % interval == 0:
-            track.geometry.correct(self.point)
+            corrected = self.point if self.healthy is None else self.point.clone()
+            track.geometry.correct(corrected)
+            self.point.copy_(gated(self.healthy, corrected, self.point))
         self.put_rows(self._whole, self.point)
         layout.write(self._weight, self._whole)
         if self._weight is not track.parameter:

@@ -1,5 +1,7 @@
 """Launchers for the Numba kernels. `geobis.kernels.reference` says what each one computes."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,8 @@ from geobis.kernels.cpu.simd import STRIP_BYTES
 from geobis.kernels.cpu.threads import in_parallel
 from geobis.kernels.operands import GENERATOR_CAP, CellStep, Scale
 from geobis.kernels.pairs import pair_count
+
+ASYNCHRONOUS = False
 
 update_momentum = reference.update_momentum
 
@@ -53,12 +57,14 @@ def transpose(source: Tensor, target: Tensor) -> None:
     in_parallel(rows.transpose, tasks, source.numel(), _array(source), written)
 
 
-def _score_pairs(kernel: object, inputs: list[Tensor], scale: Scale, row_norms: Tensor) -> Tensor:
+def _score_pairs(
+    kernel: Callable[..., None], inputs: list[Tensor], scale: Scale, row_norms: Tensor
+) -> Tensor:
     count, height = row_norms.shape
     scores = row_norms.new_empty(count, pair_count(height))
     arrays = [_array(tensor) for tensor in (*inputs, scale.spread, scale.lengths)]
     arguments = (*arrays, scale.offset, _array(row_norms), scores.numpy())
-    in_parallel(kernel, count * height, 4 * scores.numel(), *arguments)  # type: ignore[arg-type]
+    in_parallel(kernel, count * height, 4 * scores.numel(), *arguments)
     return scores
 
 
@@ -104,7 +110,9 @@ def step_cells(steps: list[CellStep], cells: int, retraction: str) -> None:
             numbers[index, :, 2:] = step.update.decay, step.update.gain
         for position, operand in enumerate(operands):
             addresses[index, :, position] = _matrix_addresses(operand, steps[0].point)
-    tables = zip(*((step.order, step.scale.spread, step.scale.lengths) for step in steps), strict=True)
+    tables = zip(
+        *((step.order, step.scale.spread, step.scale.lengths) for step in steps), strict=True
+    )
     order, spread, lengths = (np.concatenate([_array(part) for part in table]) for table in tables)
     work = len(order) * height * (width + size) * (1 + size // 8)
     arguments = addresses.reshape(-1, 3), numbers.reshape(-1, 4), order, spread, lengths
@@ -132,7 +140,9 @@ def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tens
     return torch.from_numpy(levels), torch.from_numpy(floors)
 
 
-def draw_independently(scores: Tensor, level: Tensor, floor: Tensor, key: int) -> Tensor:
+def draw_independently(
+    scores: Tensor, level: Tensor, floor: Tensor, key: int, expected: int | None = None
+) -> Tensor:
     drawn = np.empty(scores.shape, np.bool_)
     arguments = _array(scores), _array(level), _array(floor), key, drawn
     in_parallel(sampling.draw_independently, drawn.size, drawn.size, *arguments)

@@ -12,11 +12,11 @@ _LANES = 64
 
 
 @kernel
-def _random_bits(key: int, position: int) -> int:
+def _random_bits(key: int, position: int) -> Any:
     bits = np.uint64(key) + np.uint64(position + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(11))  # type: ignore[return-value]
+    return np.int64((bits ^ (bits >> np.uint64(31))) >> np.uint64(11))
 
 
 @kernel
@@ -35,8 +35,8 @@ def _tally(scores: Any, lower: float, upper: float, sums: Any) -> tuple[int, int
         part = scores[base : base + _LANES]
         for lane in range(len(part)):
             score = np.float64(part[lane])
-            floored += (score <= lower) & (score < upper)
-            capped += score >= upper
+            floored += 1 if (score <= lower) & (score < upper) else 0
+            capped += 1 if score >= upper else 0
             sums[lane] += score if (score > lower) & (score < upper) else 0.0
     rest = 0.0
     for lane in range(_LANES):

@@ -1,0 +1,119 @@
+"""Random numbers, the water level and independent draws, with no wait for the device."""
+
+import math
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from geobis.kernels import reference
+
+BLOCK = 256
+SPAN = 4096
+# Each pass tries this many levels at once, so five of them find the level to one part in 10⁵.
+LEVELS = 32
+PASSES = 5
+# Logarithms beyond any float32 score, and beyond any sum of them.
+LOWEST, HIGHEST = -105.0, 115.0
+
+
+@triton.jit
+def _random_bits(key: tl.tensor, positions: tl.tensor) -> tl.tensor:
+    bits = key.to(tl.uint64) + (positions + 1).to(tl.uint64) * 0x9E3779B97F4A7C15
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB
+    return ((bits ^ (bits >> 31)) >> 11).to(tl.int64)
+
+
+# Triton would compile again for a key that happens to be a multiple of 16.
+@triton.jit(do_not_specialize=["key"])
+def fill_random(bits: tl.tensor, key: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """SplitMix64, addressed by position."""
+    positions = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(bits + positions, _random_bits(key, positions), mask=positions < count)
+
+
+def random_bits(key: int, count: int, like: Tensor) -> Tensor:
+    bits = like.new_empty(count, dtype=torch.int64)
+    fill_random[(triton.cdiv(count, BLOCK),)](bits, key, count, BLOCK)
+    return bits
+
+
+def random_orders(key: int, count: int, rows: int, like: Tensor) -> Tensor:
+    return random_bits(key, count * rows, like).view(count, rows).argsort()
+
+
+@triton.jit
+def spend(
+    scores: tl.tensor,
+    levels: tl.tensor,
+    partial: tl.tensor,
+    floor: tl.tensor,
+    count: tl.tensor,
+    spans: tl.tensor,
+    LEVELS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPAN: tl.constexpr,
+) -> None:
+    """What one span of scores spends at each of the trial levels."""
+    task = tl.program_id(0).to(tl.int64)
+    row, trials = task // spans, tl.arange(0, LEVELS)
+    inverses = 1.0 / tl.load(levels + row * LEVELS + trials)
+    total = tl.zeros((LEVELS,), tl.float64)
+    for left in range(0, SPAN, BLOCK):
+        blocks = task % spans * SPAN + left + tl.arange(0, BLOCK)
+        values = tl.load(scores + row * count + blocks, mask=blocks < count, other=0.0)
+        chances = tl.minimum(tl.maximum(inverses[:, None] * values[None, :], floor), 1.0)
+        total += tl.sum(tl.where(blocks[None, :] < count, chances, 0.0), 1)
+    tl.store(partial + task * LEVELS + trials, total)
+
+
+def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:
+    """As the reference, to five digits. A draw is unbiased at any level."""
+    rows, count = scores.shape
+    spans, width = triton.cdiv(count, SPAN), HIGHEST - LOWEST
+    low = scores.new_full((rows, 1), LOWEST, dtype=torch.float64)
+    partial = low.new_empty(rows, spans, LEVELS)
+    rungs = torch.arange(1, LEVELS + 1, dtype=low.dtype, device=low.device)
+    for _ in range(PASSES):
+        width /= LEVELS
+        operands = scores.contiguous(), (low + rungs * width).exp(), partial
+        spend[(rows * spans,)](*operands, floor, count, spans, LEVELS, BLOCK, SPAN)
+        low += (partial.sum(1) > budget).sum(1, keepdim=True, dtype=low.dtype) * width
+    return (low[:, 0] + width).exp(), reference.raised_floor(scores, budget, floor)
+
+
+@triton.jit(do_not_specialize=["key"])
+def mark_drawn(
+    scores: tl.tensor,
+    levels: tl.tensor,
+    floors: tl.tensor,
+    drawn: tl.tensor,
+    key: tl.tensor,
+    count: tl.tensor,
+    total: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Mark the blocks whose uniform number is below their probability."""
+    blocks = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    inside = blocks < total
+    uniform = _random_bits(key, blocks).to(tl.float64) / 9007199254740992
+    level = tl.load(levels + blocks // count, mask=inside, other=1.0)
+    below = uniform * level < tl.load(scores + blocks, mask=inside, other=0.0)
+    below |= uniform < tl.load(floors + blocks // count, mask=inside, other=0.0)
+    tl.store(drawn + blocks, below, mask=inside)
+
+
+def draw_independently(
+    scores: Tensor, level: Tensor, floor: Tensor, key: int, expected: int | None = None
+) -> Tensor:
+    """As the reference. Given the expected number, the list has a fixed length, padded with −1."""
+    drawn = scores.new_empty(scores.numel(), dtype=torch.bool)
+    operands = scores.contiguous(), level, floor, drawn, key, scores.shape[1], len(drawn)
+    mark_drawn[(triton.cdiv(len(drawn), BLOCK),)](*operands, BLOCK)
+    if expected is None:
+        return drawn.nonzero()[:, 0]
+    # A draw overruns this with a probability below 10⁻²⁰.
+    room = min(len(drawn), expected + 10 * math.isqrt(expected) + 50)
+    return torch.nonzero_static(drawn, size=room)[:, 0]

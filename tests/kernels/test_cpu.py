@@ -1,0 +1,71 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from geobis.kernels import cpu
+from geobis.kernels.cpu import simd, threads
+from tests.kernels.twins import Twins
+from tests.support import after, orthonormal
+
+
+class TestAgainstTwins(Twins):
+    @pytest.fixture
+    def kernels(self):
+        return cpu
+
+    @pytest.fixture(params=[torch.float32, torch.float64])
+    def like(self, request):
+        return torch.zeros(1, dtype=request.param)
+
+
+@pytest.mark.parametrize("team", [True, False])
+@pytest.mark.parametrize("design", ["partition", "bernoulli"])
+def test_threads_change_no_bit(monkeypatch, design, team):
+    # Proxy scores need no library product, whose bits may depend on the threads.
+    options = {"design": design, "scores": "proxy" if design == "bernoulli" else "exact"}
+    start, gradients = orthonormal(150, 150).float(), torch.randn(2, 150, 150)
+    alone = after(start, gradients, **options)
+    monkeypatch.setattr(threads, "GRAIN", 1)
+    if not team:
+        monkeypatch.setattr(threads, "_run_on_team", None)
+    torch.set_num_threads(3)
+    assert torch.equal(after(start, gradients, **options), alone)
+    assert torch.get_num_threads() == 3
+
+
+def test_an_error_on_a_worker_reaches_the_caller(two_threads):
+    def kernel(first, last):
+        if last == 8:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        threads.in_parallel(kernel, 8, 10**9)
+
+
+def test_kernels_compile_where_no_directory_is_writable(monkeypatch):
+    from numba.core import caching
+
+    def refuse(self):
+        raise PermissionError
+
+    monkeypatch.setattr(caching._CacheLocator, "ensure_cache_path", refuse)
+
+    def double(value):
+        return 2 * value
+
+    assert simd.kernel(double)(4) == 8
+
+
+def test_importing_geobis_loads_no_compiler_and_no_experiment():
+    heavy = [
+        "numba",
+        "torch._dynamo",
+        "geobis.kernels.gpu",
+        "geobis.experiments",
+        "sklearn",
+        "rich",
+    ]
+    program = f"import sys, geobis; print([name for name in {heavy} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"

@@ -1,0 +1,175 @@
+"""The Triton kernels. Without a GPU they run in Triton's interpreter, on CPU tensors.
+
+The interpreter is chosen when Triton is imported, so these tests then run in a process of their
+own, which `test_in_the_interpreter` starts.
+"""
+
+import copy
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.testing import assert_close
+
+import geobis
+from geobis import kernels as selection
+from tests.kernels.twins import Twins
+from tests.support import assert_identical, batch, orthogonality_error
+
+triton = pytest.importorskip("triton")
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
+RUNNABLE = INTERPRETED or DEVICE == "cuda"
+
+
+@pytest.mark.skipif(RUNNABLE, reason="the kernels already run in this process")
+def test_in_the_interpreter():
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__]
+    environment = {**os.environ, "TRITON_INTERPRET": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
+@pytest.mark.parametrize(
+    ("module", "name", "types", "constants"),
+    [
+        ("rows", "measure_row", "*fp32 *fp32 i32", [1024]),
+        (
+            "cells",
+            "products",
+            "*fp32 *fp32 *fp32 *i64 *fp32 *i1 fp32 fp32 i32 i32 i32",
+            [True, 32, 64, 512],
+        ),
+        ("cells", "cayley", "*fp32 *i64 *fp32 *fp32 *fp64 fp32 fp32 i32 i32", [32]),
+        ("cells", "update", "*fp32 *fp32 *i64 *i1 i32 i32 i32", [32, 64, 512]),
+        ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 *fp32 fp32 i32", [False, 32]),
+        ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 *fp32 fp32 i32", [True, 32]),
+        ("givens", "multiply_pair", "*fp32 *fp32 *i64 *i64 *fp32 i32", [1024]),
+        ("givens", "rotate_panel", "*fp32 *i64 *i64 *fp32 *fp32 *i64 i32 i32", [32]),
+        ("sampling", "fill_random", "*i64 i64 i32", [256]),
+        ("sampling", "spend", "*fp32 *fp64 *fp64 fp32 i32 i32", [32, 256, 4096]),
+        ("sampling", "mark_drawn", "*fp32 *fp64 *fp64 *i1 i64 i32 i32", [256]),
+    ],
+)
+@pytest.mark.parametrize("ones", [False, True])
+def test_compiles_for_sm90_without_tf32(module, name, types, constants, ones):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    kernel = getattr(pytest.importorskip(f"geobis.kernels.gpu.{module}"), name)
+    signature = dict(
+        zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True)
+    )
+    fixed = dict(zip(kernel.arg_names[-len(constants) :], constants, strict=True))
+    if ones:
+        # A launch turns each size that equals 1 into a constant.
+        fixed |= {key: 1 for key, kind in signature.items() if kind == "i32"}
+        signature |= dict.fromkeys(fixed, "constexpr")
+    compiled = triton.compile(ASTSource(kernel, signature, fixed), target=GPUTarget("cuda", 90, 32))
+    assert compiled.asm["cubin"]
+    assert "tf32" not in compiled.asm["ptx"]
+
+
+class TestAgainstTwins(Twins):
+    __test__ = RUNNABLE
+    level_tolerance = 2e-5
+
+    @pytest.fixture
+    def kernels(self):
+        return pytest.importorskip("geobis.kernels.gpu")
+
+    @pytest.fixture
+    def like(self):
+        return torch.zeros(1, device=DEVICE)
+
+    def in_order(self, first, second, angles, rows):
+        order = (first // rows * rows + (first + second) % rows).argsort(stable=True)
+        return first[order], second[order], angles[order]
+
+
+class NoWaiting(TorchFunctionMode):
+    """Fails on any call by the library that would make the host wait for a GPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        waits = name in {
+            "item",
+            "tolist",
+            "cpu",
+            "equal",
+            "nonzero",
+            "__bool__",
+            "__float__",
+            "__int__",
+        }
+        if name in ("__getitem__", "__setitem__"):
+            parts = args[1] if isinstance(args[1], tuple) else args[1:2]
+            waits = any(getattr(part, "dtype", None) == torch.bool for part in parts)
+        caller = sys._getframe(1).f_globals["__name__"]
+        assert not (waits and caller.startswith("geobis")), f"{caller} calls {name}"
+        return function(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("optimizer", [geobis.Adam, geobis.SGD])
+@pytest.mark.parametrize(
+    "options",
+    [{"cell_size": 3}, {"design": "bernoulli"}, {"design": "bernoulli", "scores": "proxy"}],
+    ids=str,
+)
+class TestWholeSteps:
+    __test__ = RUNNABLE
+
+    def use_gpu_kernels(self, monkeypatch):
+        if INTERPRETED:
+            gpu, select = pytest.importorskip("geobis.kernels.gpu"), selection._select
+            choose = lambda device, dtype: gpu if dtype == torch.float32 else select(device, dtype)  # noqa: E731
+            monkeypatch.setattr(selection, "_select", choose)
+
+    def start(self, optimizer, options, device):
+        torch.manual_seed(0)
+        model = torch.nn.Linear(9, 9)
+        groups = geobis.param_groups(model, orthogonal="weight")
+        model.to(device)
+        momentum = {"momentum": 0.5} if optimizer is geobis.SGD else {}
+        return model, optimizer(groups, lr=1e-4, **momentum, **options)
+
+    def backward(self, model, step):
+        model.zero_grad()
+        model(batch(step)[0].to(model.bias.device)).tanh().sum().backward()
+
+    def test_follow_the_cpu_and_never_wait(self, monkeypatch, optimizer, options):
+        expected, on_cpu = self.start(optimizer, options, "cpu")
+        start = expected.weight.detach().clone()
+        for step in range(3):
+            self.backward(expected, step)
+            on_cpu.step()
+        self.use_gpu_kernels(monkeypatch)
+        model, stepper = self.start(optimizer, options, DEVICE)
+        for step in range(3):
+            self.backward(model, step)
+            with NoWaiting():
+                stepper.step()
+        # The two take the drawn rotations in different orders, so they agree to first order.
+        moved = (expected.weight - start).abs().max().item()
+        assert_close(model.weight.cpu(), expected.weight, atol=0.02 * moved, rtol=0)
+        assert orthogonality_error(model.weight.cpu()) < 1e-6
+
+    def test_a_device_flag_skips_a_bad_step(self, monkeypatch, optimizer, options):
+        self.use_gpu_kernels(monkeypatch)
+        model, stepper = self.start(optimizer, options, DEVICE)
+        self.backward(model, 0)
+        stepper.step()
+        # The next step would correct the drift.
+        stepper.state[model.weight]["step"] = 63
+        before = copy.deepcopy([model.state_dict(), stepper.state_dict()])
+        model.weight.grad[2, 3] = math.nan
+        with NoWaiting():
+            stepper.step()
+        with pytest.warns(RuntimeWarning, match="gradient of weight is"):
+            assert_identical([model.state_dict(), stepper.state_dict()], before)

@@ -1,0 +1,156 @@
+import copy
+import io
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import geobis
+from geobis.optim import planning
+from tests.support import DESIGNS, assert_identical, build, train
+
+VARIANTS = [
+    *({"design": design} for design in DESIGNS),
+    {"scores": "proxy"},
+    {"budget": "scheduled", "costs": (3.0, 1.0)},
+    {"share_budget": True},
+    {"manifold": "isospectral", "side": "both", "design": "partition"},
+    {"manifold": "sphere", "budget": 2},
+]
+
+
+def saved_and_loaded(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "dtype"),
+    [(geobis.SGD, torch.float32), (geobis.Adam, torch.float32), (geobis.Adam, torch.bfloat16)],
+)
+@pytest.mark.parametrize("options", VARIANTS, ids=str)
+def test_save_load_continue_is_bit_identical(options, optimizer, dtype):
+    model, stepper = build(optimizer, dtype, **options)
+    train(model, stepper, range(3))
+    weights, state = saved_and_loaded([model.state_dict(), stepper.state_dict()])
+    resumed, fresh = build(optimizer, dtype, **options, lr=0.5, seed=9)
+    resumed.load_state_dict(weights)
+    fresh.load_state_dict(state)
+    assert_identical(train(resumed, fresh, range(3, 11)), train(model, stepper, range(3, 11)))
+    assert_identical(fresh, stepper)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+@pytest.mark.parametrize("design", DESIGNS)
+def test_copies_go_on_as_the_original(design, clone):
+    original = build(design=design)
+    train(*original, range(2))
+    twin = clone(original)
+    assert_identical(train(*twin, range(2, 5)), train(*original, range(2, 5)))
+
+
+def test_a_loaded_state_shares_no_memory_with_its_source():
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    before, other = copy.deepcopy(optimizer.state_dict()), build()
+    other[1].load_state_dict(optimizer.state_dict())
+    train(*other, range(2))
+    assert_identical(optimizer.state_dict(), before)
+
+
+def test_a_checkpoint_outlives_a_change_of_defaults(monkeypatch):
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    monkeypatch.setattr(planning, "LARGEST_DENSE", 2)
+    resumed, fresh = build()
+    assert fresh.param_groups[0]["plans"] != optimizer.param_groups[0]["plans"]
+    resumed.load_state_dict(model.state_dict())
+    fresh.load_state_dict(optimizer.state_dict())
+    assert_identical(train(resumed, fresh, range(3)), train(model, optimizer, range(3)))
+
+
+def other_shapes():
+    groups = geobis.param_groups(
+        build()[0], orthogonal=["square.weight", "tall.weight", "wide.weight"]
+    )
+    groups[0]["params"][1] = nn.Parameter(torch.eye(9, 14))
+    return geobis.Adam(groups).state_dict()
+
+
+def future_format():
+    state = build()[1].state_dict()
+    state["param_groups"][0]["format_version"] = 99
+    return state
+
+
+@pytest.mark.parametrize(
+    ("state", "message"),
+    [
+        (other_shapes, r"tall.weight has shape \(14, 9\).*\(9, 14\)"),
+        (future_format, "format_version 99.*Upgrade"),
+        (lambda: build(geobis.SGD)[1].state_dict(), "saved by geobis.SGD"),
+        (lambda: torch.optim.Adam(build()[0].parameters()).state_dict(), "no format_version"),
+        (lambda: build()[0].state_dict(), "no format_version"),
+        (lambda: geobis.Adam([nn.Parameter(torch.eye(3))]).state_dict(), r"groups of \[1\]"),
+    ],
+)
+def test_a_foreign_state_is_refused_with_nothing_changed(state, message):
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    before = copy.deepcopy(optimizer.state_dict())
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(state())
+    assert_identical(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_training_goes_on_from_weights_loaded_under_a_live_optimizer(dtype):
+    model, optimizer = build(dtype=dtype, lr=1e-5)
+    train(model, optimizer, range(3))
+    loaded = {name: -value for name, value in model.state_dict().items()}
+    model.load_state_dict(loaded)
+    assert_close(dict(train(model, optimizer, [3]).state_dict()), loaded, atol=0.01, rtol=0)
+
+
+def test_reloading_the_same_weights_keeps_the_master_copy():
+    runs = build(dtype=torch.bfloat16), build(dtype=torch.bfloat16)
+    for model, optimizer in runs:
+        train(model, optimizer, range(3))
+    runs[0][0].load_state_dict(runs[1][0].state_dict())
+    for model, optimizer in runs:
+        train(model, optimizer, range(3))
+    assert_identical(runs[0][1], runs[1][1])
+
+
+def tensors(value):
+    return (
+        torch.tensor(value["tensor"], dtype=getattr(torch, value["dtype"]))
+        if "tensor" in value
+        else value
+    )
+
+
+@pytest.mark.parametrize(
+    "case",
+    json.loads((Path(__file__).parent / "format_1.json").read_text(), object_hook=tensors),
+    ids=lambda case: case["name"],
+)
+def test_format_1_still_loads_and_continues(case):
+    # These states were stored by the first release. Never regenerate them.
+    weights = [nn.Parameter(weight.clone()) for weight in case["weights"]]
+    optimizer = getattr(geobis, case["optimizer"])(
+        [{"params": [weight]} for weight in weights], manifold="euclidean"
+    )
+    optimizer.load_state_dict(
+        {"state": dict(enumerate(case["state"])), "param_groups": case["param_groups"]}
+    )
+    for weight in weights:
+        weight.grad = torch.arange(weight.numel()).sin().view_as(weight).to(weight.dtype)
+    optimizer.step()
+    assert_close([weight.detach() for weight in weights], case["next_weights"])

@@ -1,0 +1,132 @@
+"""Two real processes on gloo. The test starts this same file under torchrun."""
+
+import copy
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as distributed
+from torch.testing import assert_close
+
+import geobis
+from tests.support import DESIGNS, PATTERNS, Network, assert_identical, batch, loss_at, train
+
+VARIANTS = [
+    *({"design": design} for design in DESIGNS),
+    {"share_budget": True},
+    {"scores": "proxy"},
+]
+
+
+def test_ddp_fsdp2_and_distributed_checkpoints(tmp_path):
+    launch = [
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    command = [sys.executable, "-m", *launch, "-m", "tests.optim.test_distributed", str(tmp_path)]
+    root = Path(__file__).parents[2]
+    result = subprocess.run(command, cwd=root, capture_output=True, text=True, timeout=400)
+    assert result.returncode == 0, result.stderr[-6000:]
+    assert result.stdout.count("checked") == 2
+
+
+def start(wrap, options, dtype=torch.float64, optimizer=geobis.Adam):
+    torch.manual_seed(0)
+    model = wrap(Network().to(dtype))
+    momentum = {"momentum": 0.9} if optimizer is geobis.SGD else {}
+    return model, optimizer(
+        geobis.param_groups(model, orthogonal=PATTERNS), 0.01, **momentum, **options
+    )
+
+
+def shard(model):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=distributed.init_device_mesh("cpu", (2,)))
+
+
+def whole(model):
+    return {name: value.full_tensor() for name, value in model.state_dict().items()}
+
+
+def train_on_own_half(model, optimizer, steps):
+    for step in steps:
+        inputs, targets = (
+            part.chunk(2)[distributed.get_rank()]
+            for part in batch(step, next(model.parameters()).dtype)
+        )
+        optimizer.zero_grad()
+        (model(inputs) - targets).square().mean().backward()
+        optimizer.step()
+
+
+def check_replicas_agree_without_traffic(options):
+    model, optimizer = start(torch.nn.parallel.DistributedDataParallel, options, torch.float32)
+    torch.manual_seed(distributed.get_rank())
+    train_on_own_half(model, optimizer, range(4))
+    group = distributed.group.WORLD
+    collectives = group._get_sequence_number_for_group()
+    optimizer.step()
+    assert group._get_sequence_number_for_group() == collectives
+    states = [None, None]
+    distributed.all_gather_object(states, [model.state_dict(), optimizer.state_dict()])
+    assert group._get_sequence_number_for_group() > collectives
+    assert_identical(*states)
+
+
+def check_shards_give_the_single_process_result(options, optimizer):
+    model, stepper = start(shard, options, optimizer=optimizer)
+    train_on_own_half(model, stepper, range(4))
+    expected = train(*start(lambda model: model, options, optimizer=optimizer), range(4))
+    assert_close(whole(model), dict(expected.state_dict()))
+    assert geobis.constraint_error(model.wide.weight) < 1e-12
+
+
+def check_a_distributed_checkpoint_resumes(options, dtype, folder):
+    import torch.distributed.checkpoint as checkpoint
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    def state_of(run):
+        return dict(zip(("model", "optimizer"), get_state_dict(*run), strict=True))
+
+    original, resumed = start(shard, options, dtype), start(shard, options, dtype)
+    train_on_own_half(*original, range(3))
+    checkpoint.save(state_of(original), checkpoint_id=folder)
+    state = state_of(resumed)
+    checkpoint.load(state, checkpoint_id=folder)
+    set_state_dict(*resumed, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    for run in (original, resumed):
+        train_on_own_half(*run, range(3, 6))
+    assert_identical(whole(resumed[0]), whole(original[0]))
+
+
+def check_one_bad_shard_stops_every_process():
+    model, optimizer = start(shard, {})
+    loss_at(model, 0).backward()
+    before = copy.deepcopy(whole(model))
+    if distributed.get_rank() == 1:
+        model.tall.weight.grad.to_local()[0, 0] = math.nan
+    with pytest.warns(RuntimeWarning, match="gradient of tall.weight is"):
+        optimizer.step()
+    assert_identical(whole(model), before)
+
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo")
+    for index, variant in enumerate(VARIANTS):
+        check_replicas_agree_without_traffic(variant)
+        check_shards_give_the_single_process_result(variant, geobis.Adam)
+        check_a_distributed_checkpoint_resumes(
+            variant, torch.float32, Path(sys.argv[1], str(index))
+        )
+    check_shards_give_the_single_process_result({"design": "partition"}, geobis.SGD)
+    scheduled = {"budget": "scheduled", "costs": (3.0, 1.0)}
+    check_a_distributed_checkpoint_resumes(scheduled, torch.bfloat16, Path(sys.argv[1], "half"))
+    check_one_bad_shard_stops_every_process()
+    distributed.destroy_process_group()
+    print("checked")

@@ -1,0 +1,55 @@
+"""Embedding tables with sparse gradients."""
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import geobis
+
+ROWWISE = ["sphere", "lorentz", "poincare"]
+
+
+def table(manifold, sparse):
+    torch.manual_seed(0)
+    return nn.Embedding.from_pretrained(
+        geobis.project_(torch.randn(30, 4) / 4, manifold), False, sparse=sparse
+    )
+
+
+def step(embedding, optimizer, rows):
+    optimizer.zero_grad()
+    (embedding(torch.tensor(rows, dtype=torch.long)) * torch.arange(4)).sum().backward()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("optimizer", [geobis.SGD, geobis.Adam])
+@pytest.mark.parametrize("manifold", [*ROWWISE, "orthogonal", "euclidean"])
+def test_a_sparse_gradient_steps_as_the_dense_one(manifold, optimizer):
+    tables = [table(manifold, sparse) for sparse in (True, False)]
+    for embedding in tables:
+        stepper = optimizer(
+            embedding.parameters(),
+            0.05,
+            0.5 if optimizer is geobis.SGD else (0.5, 0.9),
+            manifold=manifold,
+        )
+        for _ in range(3):
+            step(embedding, stepper, [7, 2, 7, 11])
+    assert_close(tables[0].weight, tables[1].weight)
+    assert not torch.equal(tables[0].weight, table(manifold, True).weight)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"design": "pivotal", "budget": 9}, {"budget": 1.0, "block_size": 2}], ids=str
+)
+@pytest.mark.parametrize("manifold", ROWWISE)
+def test_untouched_rows_keep_their_bits_whatever_their_momentum(manifold, options):
+    embedding = table(manifold, sparse=True)
+    optimizer = geobis.Adam(embedding.parameters(), lr=0.05, manifold=manifold, **options)
+    step(embedding, optimizer, [0, 1, 2])
+    before = embedding.weight.detach().clone()
+    step(embedding, optimizer, [])
+    step(embedding, optimizer, [2, 5, 6])
+    assert (embedding.weight != before).any(1).nonzero().flatten().tolist() == [2, 5, 6]
+    assert geobis.constraint_error(embedding.weight, manifold) < 1e-6

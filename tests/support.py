@@ -1,0 +1,118 @@
+"""Small problems, and formulas that share no code with the library."""
+
+import torch
+from torch import nn
+
+import geobis
+
+SAMPLED = ["bernoulli", "uniform", "pivotal", "sampford", "dpp"]
+PARTITIONS = ["partition", "weighted-partition", "matching"]
+DESIGNS = ["dense", *SAMPLED, *PARTITIONS]
+RETRACTIONS = ["cayley", "exp", "qr", "polar"]
+
+
+def orthonormal(*shape, dtype=torch.float64):
+    wide = shape[-2] < shape[-1]
+    raw = torch.randn(shape, dtype=dtype)
+    factor = torch.linalg.qr(raw.mT if wide else raw).Q
+    return (factor.mT if wide else factor).contiguous()
+
+
+def riemannian_gradient(point, gradient):
+    if point.shape[-2] < point.shape[-1]:
+        return riemannian_gradient(point.mT, gradient.mT).mT
+    inner = point.mH @ gradient
+    return gradient - point @ (inner + inner.mH) / 2
+
+
+def orthogonality_error(matrix):
+    matrix = matrix.detach().to(torch.complex128)
+    gram = matrix @ matrix.mH if matrix.shape[-2] < matrix.shape[-1] else matrix.mH @ matrix
+    return float((gram - torch.eye(gram.shape[-1])).abs().max())
+
+
+def after(start, gradients, optimizer=geobis.SGD, **options):
+    """The weight after one step on each of these gradients."""
+    weight = nn.Parameter(start.clone())
+    stepper = optimizer([weight], **options)
+    for gradient in gradients:
+        weight.grad = gradient.clone()
+        stepper.step()
+    return weight.detach()
+
+
+def directions(start, gradient, draws, optimizer=geobis.SGD, lr=1e-9, **options):
+    """First steps per unit of learning rate, for a batch of copies that draw independently."""
+    copies = min(draws, {"dpp": 16, "sampford": 250}.get(options.get("design"), draws))
+    starts, gradients = (
+        part.expand(copies, *part.shape).contiguous() for part in (start, gradient)
+    )
+    settings = {"lr": lr, "shape": starts.shape, **options}
+    ends = [
+        after(starts, [gradients], optimizer, seed=n, **settings) for n in range(draws // copies)
+    ]
+    return (start - torch.cat(ends)) / lr
+
+
+def assert_mean(samples, expected, slack=1e-5):
+    """The samples' mean is within five standard errors of the expected value, which they resolve."""
+    error = samples.std(0) / len(samples) ** 0.5
+    assert ((samples.mean(0) - expected).abs() <= 5 * error + slack).all()
+    assert error.norm() < 0.25 * torch.as_tensor(expected).norm()
+
+
+class Network(nn.Module):
+    """Square, tall and wide constrained layers, and a free one."""
+
+    def __init__(self):
+        super().__init__()
+        self.square, self.tall, self.wide = nn.Linear(9, 9), nn.Linear(9, 14), nn.Linear(14, 5)
+        self.head = nn.Linear(5, 1)
+
+    def forward(self, inputs):
+        return self.head(self.wide(self.tall(self.square(inputs).tanh()).tanh()))
+
+
+PATTERNS = ["square.weight", "tall.weight", "wide.weight"]
+
+
+def build(optimizer=geobis.Adam, dtype=torch.float32, manifold="orthogonal", **options):
+    torch.manual_seed(1)
+    model = Network().to(dtype)
+    groups = geobis.param_groups(model, **{manifold: PATTERNS})
+    momentum = {"momentum": 0.9} if optimizer is geobis.SGD else {}
+    return model, optimizer(groups, **{"lr": 1e-2, **momentum, **options})
+
+
+def batch(step, dtype=torch.float32):
+    inputs = torch.randn(16, 9, generator=torch.Generator().manual_seed(step)).to(dtype)
+    return inputs, inputs[:, :1] - inputs[:, 1:2]
+
+
+def loss_at(model, step):
+    inputs, targets = batch(step, next(model.parameters()).dtype)
+    return (model(inputs) - targets).square().mean()
+
+
+def train(model, optimizer, steps):
+    for step in steps:
+        optimizer.zero_grad()
+        loss_at(model, step).backward()
+        optimizer.step()
+    return model
+
+
+def assert_identical(left, right):
+    """Nested containers of tensors and plain values are equal to the bit."""
+    if isinstance(left, nn.Module | torch.optim.Optimizer):
+        left, right = left.state_dict(), right.state_dict()
+    if isinstance(left, dict):
+        assert left.keys() == right.keys()
+        left, right = list(left.values()), [right[key] for key in left]
+    if isinstance(left, list | tuple):
+        for one, other in zip(left, right, strict=True):
+            assert_identical(one, other)
+    elif isinstance(left, torch.Tensor):
+        torch.testing.assert_close(left, right, rtol=0, atol=0)
+    else:
+        assert left == right
