@@ -76,7 +76,7 @@ def test_reproduce_and_report_recover_the_inverse_law(command, config, tmp_path)
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
     slopes = [float(slope) for slope in re.findall(r"slope of (\S+)", report)]
     assert slopes == pytest.approx([-1, -1], abs=0.02)
-    assert 0.3 < float(re.search(r"GeoBIS, budget=4.*e\+\d+ \| (\S+)", report)[1]) < 0.7
+    assert 0.3 < float(re.search(r"GeoBIS, budget=4.*e\+\d+ +\| (\S+)", report)[1]) < 0.7
     assert (tmp_path / re.search(r"\]\((.*)\)", report)[1]).read_bytes().startswith(b"\x89PNG")
 
 
@@ -110,8 +110,8 @@ def test_a_damaged_record_is_named(command, config, tmp_path):
 
 def test_operations_are_counted_and_timed(command):
     output = command("operations", "--size", 100)
-    assert re.search(r"exact\s+600 in [\d.]+ ms", output)
-    assert re.search(r"s = 2\s+8 in [\d.]+ ms", output)
+    assert re.search(r"exact +\| 600 in [\d.]+ ms", output)
+    assert re.search(r"s = 2 +\| 8 in [\d.]+ ms", output)
 
 
 def test_two_replicas_train_as_one_process_does(command, tmp_path):

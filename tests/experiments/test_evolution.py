@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 from geobis.experiments.evolution import estimate_gradient, evolve
+from geobis.experiments.policies import build_optimizer, build_policy
 from geobis.experiments.rollouts import draw_noise
 from geobis.experiments.settings import Evolution
 
@@ -34,6 +36,19 @@ def test_equal_rewards_give_a_zero_gradient():
 def test_which_policies_end_orthogonal(policy, period, orthogonal):
     result = evolve(Evolution(policy=policy, period=period, **SMALL))
     assert (result.constraint_error < 1e-5) == orthogonal
+
+
+def test_a_stochastic_step_is_about_as_long_as_an_exact_one():
+    def length(kind):
+        settings = Evolution(policy=kind, hidden=64, lr=1e-3)
+        policy = build_policy(settings, 3, 2)
+        start = policy["recurrent"].detach().clone()
+        for parameter in policy.values():
+            parameter.grad = torch.randn_like(parameter)
+        build_optimizer(settings, policy).step()
+        return (policy["recurrent"].detach() - start).norm()
+
+    assert 0.5 < length("stochastic") / length("exact") < 2
 
 
 def test_a_policy_learns_to_swim():

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 import typer
-from rich.markdown import Markdown
 from typer import Argument, Option
 
 from geobis.experiments import replicas, running
@@ -63,7 +62,7 @@ def train(
     title = f"{task} on {settings.data}" if hasattr(settings, "data") else task
     with running.open_progress(console) as progress:
         result = running.carry_out(settings, title, progress, data_dir, workers)
-    console.print(f"{title}: {running.summarize(result)}", soft_wrap=True)
+    console.print(f"{title}: {running.summarize(result)}")
 
 
 @app.command()
@@ -79,7 +78,7 @@ def reproduce(
     runs = load_runs(name, "quick" if quick else "full", _parse_assignments(assignments))
     console = running.open_console()
     paths = running.reproduce(runs, output, console, data_dir, workers)
-    console.print(f"For tables and plots: geobis report {paths[0].parent}", soft_wrap=True)
+    console.print(f"For tables and plots: geobis report {paths[0].parent}")
 
 
 @app.command()
@@ -91,8 +90,8 @@ def report(
     from geobis.experiments.report import write_report  # Matplotlib is slow to import.
 
     console = running.open_console()
-    console.print(Markdown(write_report(folder, clock)))
-    console.print(f"Saved report.md and the plots in {folder}", soft_wrap=True)
+    console.print(write_report(folder, clock))
+    console.print(f"Saved report.md and the plots in {folder}")
 
 
 @app.command()
@@ -102,7 +101,7 @@ def operations(
     ] = None,
 ) -> None:
     """Print the slides' table of operations in a step, beside measured times."""
-    running.open_console().print(Markdown(operations_table(size or SLIDES_SIZES)))
+    running.open_console().print(operations_table(size or SLIDES_SIZES))
 
 
 def _parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
@@ -124,6 +123,8 @@ def _parse_value(text: str) -> Any:
 
 
 def run() -> None:
+    # A label may have letters that a redirected output's encoding lacks.
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     with replicas.joined():
         try:
             app(prog_name="geobis")

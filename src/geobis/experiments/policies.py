@@ -1,5 +1,7 @@
 """The slides' policies, and the optimizer that makes each what it is."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import nn
@@ -30,9 +32,18 @@ def build_policy(settings: Evolution, observations: int, actions: int) -> nn.Par
 
 
 def build_optimizer(settings: Evolution, policy: nn.ParameterDict) -> torch.optim.Optimizer:
+    # A matching weights each of its pairs by d − 1, so at one rate its steps are √(d − 1) times as
+    # long as the exact ones, and would scramble the matrix.
+    length = (settings.hidden - 1) ** 0.5 if settings.policy == "stochastic" else 1
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for name, weight in policy.items() if name != "recurrent"]}
+    ]
+    if "recurrent" in policy:
+        rate = settings.recurrent_lr or settings.lr / length
+        groups.insert(0, {"params": [policy["recurrent"]], "lr": rate})
     if settings.policy not in DESIGNS:
-        return torch.optim.Adam(policy.parameters(), lr=settings.lr)
-    groups = geobis.param_groups(policy, orthogonal=["recurrent"])
+        return torch.optim.Adam(groups, lr=settings.lr)
+    groups[1]["manifold"] = "euclidean"
     return geobis.Adam(groups, lr=settings.lr, design=DESIGNS[settings.policy], seed=settings.seed)
 
 

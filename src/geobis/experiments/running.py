@@ -16,7 +16,9 @@ from geobis.experiments.training import train
 
 
 def open_console() -> Console:
-    return Console(quiet=replicas.rank() > 0, highlight=False, markup=False)
+    return Console(
+        quiet=replicas.rank() > 0, highlight=False, markup=False, emoji=False, soft_wrap=True
+    )
 
 
 def open_progress(console: Console) -> Progress:
@@ -61,7 +63,7 @@ def reproduce(
             result = carry_out(run.settings, title, progress, data_dir, workers)
             if replicas.rank() == 0:
                 write_record(path, run, position, result)
-            console.print(f"{title}: {summarize(result)}", soft_wrap=True)
+            console.print(f"{title}: {summarize(result)}")
     return paths
 
 

@@ -116,6 +116,7 @@ class Evolution(Settings):
     environment: str = "Swimmer-v5"
     policy: Literal["affine", "vanilla", "reorthogonalized", "exact", "stochastic"] = "stochastic"
     hidden: Annotated[int, Field(ge=2)] = 200
+    recurrent_lr: Positive | None = None
     period: Count = 10
     directions: Count = 8
     noise: Positive = 0.02

@@ -106,6 +106,8 @@ def _gather_rows(records: list[Record]) -> list[Row]:
 
 
 def markdown_table(header: list[str], lines: list[list[str]]) -> str:
-    rule = ["---"] * len(header)
-    escaped = ([cell.replace("|", "\\|") for cell in cells] for cells in [header, rule, *lines])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in escaped)
+    """A table whose columns line up, so that it also reads well in a terminal."""
+    rows = [[cell.replace("|", "\\|") for cell in cells] for cells in [header, *lines]]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, cells, widths))} |" for cells in rows)
