@@ -55,7 +55,7 @@ def directions(start, gradient, draws, optimizer=geobis.SGD, lr=1e-9, **options)
 
 
 def assert_mean(samples, expected, slack=1e-5):
-    """The samples' mean is within five standard errors of the expected value, which they resolve."""
+    """The mean is within five standard errors of the expected value, and those are small."""
     error = samples.std(0) / len(samples) ** 0.5
     assert ((samples.mean(0) - expected).abs() <= 5 * error + slack).all()
     assert error.norm() < 0.25 * torch.as_tensor(expected).norm()

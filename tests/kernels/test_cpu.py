@@ -1,11 +1,13 @@
+import os
 import subprocess
 import sys
 
 import pytest
 import torch
 
-from geobis.kernels import cpu
+from geobis.kernels import cpu, reference
 from geobis.kernels.cpu import simd, threads
+from geobis.kernels.operands import CellStep
 from tests.kernels.twins import Twins
 from tests.support import after, orthonormal
 
@@ -18,6 +20,17 @@ class TestAgainstTwins(Twins):
     @pytest.fixture(params=[torch.float32, torch.float64])
     def like(self, request):
         return torch.zeros(1, dtype=request.param)
+
+    @pytest.mark.parametrize("step_size", [1e-3, 0.5])
+    def test_the_large_dense_step(self, like, step_size):
+        point, momentum = orthonormal(2, 300, 300).to(like), self.random(like, 2, 300, 300)
+        step = CellStep(point, momentum, self.scale(like, 2, 300), None, 1.0, step_size)
+        twin = step._replace(point=point.clone())
+        cpu.step_cells(step, 1, "cayley")
+        reference.step_cells(twin, 1, "cayley")
+        torch.testing.assert_close(
+            step.point, twin.point, atol=1e3 * torch.finfo(like.dtype).eps, rtol=0
+        )
 
 
 @pytest.mark.parametrize("team", [True, False])
@@ -33,6 +46,13 @@ def test_threads_change_no_bit(monkeypatch, design, team):
     torch.set_num_threads(3)
     assert torch.equal(after(start, gradients, **options), alone)
     assert torch.get_num_threads() == 3
+
+
+def test_the_kernels_also_work_without_avx512(tmp_path):
+    environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "Twins and like0"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout
 
 
 def test_an_error_on_a_worker_reaches_the_caller(two_threads):

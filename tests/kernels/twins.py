@@ -91,7 +91,7 @@ class Twins:
         results = []
         for module in (kernels, reference):
             step = CellStep(point.clone(), momentum.clone(), scale, order, weights, 0.1, update)
-            module.step_cells([step], cells, "cayley")
+            module.step_cells(step, cells, "cayley")
             results.append((step.point, step.momentum))
         assert_close(*results)
         assert not torch.equal(results[0][0], point)

@@ -68,6 +68,7 @@ def test_a_checkpoint_outlives_a_change_of_defaults(monkeypatch):
     model, optimizer = build()
     train(model, optimizer, range(2))
     monkeypatch.setattr(planning, "LARGEST_DENSE", 2)
+    monkeypatch.setattr(planning, "WIDEST_THIN", 2)
     resumed, fresh = build()
     assert fresh.param_groups[0]["plans"] != optimizer.param_groups[0]["plans"]
     resumed.load_state_dict(model.state_dict())

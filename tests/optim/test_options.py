@@ -177,3 +177,11 @@ def test_param_groups_refuses_before_it_projects(patterns, message):
     with pytest.raises(ValueError, match=message):
         geobis.param_groups(model, **patterns)
     assert_identical(model, before)
+
+
+@pytest.mark.parametrize(
+    ("options", "size"), [({"cell_size": "r*"}, 22), ({"budget": 450}, 10), ({"budget": 1.0}, 100)]
+)
+def test_the_cell_size_comes_from_the_slides_or_the_budget(options, size):
+    (plan,) = geobis.SGD([nn.Parameter(torch.eye(100))], **options).param_groups[0]["plans"][0]
+    assert (plan["design"], plan["cell_size"]) == ("partition", size)

@@ -186,7 +186,8 @@ def test_the_fused_step_of_many_parameters_is_the_composed_step(monkeypatch, des
     def run():
         torch.manual_seed(0)
         weights = [
-            nn.Parameter(orthonormal(*shape)) for shape in [(21, 21), (21, 21), (9, 21), (21, 21)]
+            nn.Parameter(orthonormal(*shape))
+            for shape in [(21, 21), (21, 21), (9, 21), (21, 21), (21, 9), (21, 9)]
         ]
         stepper = optimizer(
             weights, 0.01, 0.9 if optimizer is geobis.SGD else (0.8, 0.9), design=design

@@ -24,14 +24,19 @@ def slides_cell_size(rows: int) -> int:
     return 2 if rows < 3 else round(rows / math.log(rows))
 
 
-def draw_partition(population: Population, allowance: Allowance, stream: Stream) -> Cells:
-    """A uniform partition into the fewest cells of at most `cell_size` rows. It needs no score."""
-    rows, like = population.rows, population.like
-    cells = -(-rows // allowance.cell_size)
+def partition_weight(rows: int, cell_size: int) -> tuple[int, float]:
+    """The fewest cells of at most `cell_size` rows, and 1 / the chance that a pair shares one."""
+    cells = -(-rows // cell_size)
     size, larger = divmod(rows, cells)
     inside = larger * pair_count(size + 1) + (cells - larger) * pair_count(size)
+    return cells, pair_count(rows) / inside
+
+
+def draw_partition(population: Population, allowance: Allowance, stream: Stream) -> Cells:
+    """A uniform partition into nearly equal cells. It needs no score."""
+    rows, like = population.rows, population.like
     order = backend(like).random_orders(stream.key(), population.matrices, rows, like)
-    return Cells(order, cells, pair_count(rows) / inside)
+    return Cells(order, *partition_weight(rows, allowance.cell_size))
 
 
 def _choose(weights: Tensor, uniform: Tensor) -> Tensor:

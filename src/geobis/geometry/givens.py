@@ -99,11 +99,14 @@ class Givens(Blocks):
         self, order: Tensor, cells: int, weight: float | Tensor, step_size: float
     ) -> None:
         step = CellStep(self.point, self.pushes, self.scale, order, weight, step_size)
-        self.kernels.step_cells([step], cells, self.split.retraction)
+        self.kernels.step_cells(step, cells, self.split.retraction)
+
+    def single_cell(self) -> tuple[Tensor, int, float | Tensor]:
+        """The order, number of cells and weight of the partition that holds every pair."""
+        return torch.arange(self.rows, device=self.point.device).expand(self.matrices, -1), 1, 1.0
 
     def move_all(self, step_size: float) -> None:
-        order = torch.arange(self.rows, device=self.point.device).expand(self.matrices, -1)
-        self.move_cells(order, 1, 1.0, step_size)
+        self.move_cells(*self.single_cell(), step_size)
 
 
 class Matchings(Givens):

@@ -1,4 +1,7 @@
-"""Retractions for a matrix X with orthonormal columns and a tangent U. None forms a d×d array."""
+"""Retractions for a matrix X with orthonormal columns and a tangent U.
+
+None forms a d×d array. Each returns the new point, and may overwrite X and U.
+"""
 
 from collections.abc import Callable
 
@@ -19,8 +22,8 @@ def _cayley(point: Tensor, tangent: Tensor) -> Tensor:
     normal = (along + along.mH) / 2
     outside = tangent.mH @ tangent - along.mH @ along
     system = identity_like(point) - (along - normal) / 2 + outside / 4
-    change = torch.baddbmm(tangent, point, normal + outside / 2, alpha=-1)
-    return (change @ torch.linalg.inv_ex(system).inverse).add_(point)
+    tangent.baddbmm_(point, normal + outside / 2, alpha=-1)
+    return point.baddbmm_(tangent, torch.linalg.inv_ex(system).inverse)
 
 
 def _exponential(point: Tensor, tangent: Tensor) -> Tensor:

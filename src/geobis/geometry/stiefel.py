@@ -100,7 +100,7 @@ class _Projected(Blocks):
             point = widen(point)
             point = 1.5 * point - 0.5 * point @ (point.mH @ point)
             tangent = widen(tangent)
-        step = tangent * -factors.to(tangent.real.dtype)
+        step = tangent.mul_(-factors.to(tangent.real.dtype))
         self.point.copy_(RETRACTIONS[self.split.retraction](point, step))
 
 

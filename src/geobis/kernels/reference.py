@@ -135,26 +135,25 @@ def _cell_increments(
     return gated(step.healthy, INCREMENTS[retraction](generator).to(point.dtype), 0.0)
 
 
-def step_cells(steps: list[CellStep], cells: int, retraction: str) -> None:
+def step_cells(step: CellStep, cells: int, retraction: str) -> None:
     """Rotate each cell of rows by the retraction of its part of the generator."""
-    for step in steps:
-        point, momentum, (spread, lengths, offset) = step.point, step.momentum, step.scale
-        if step.update is not None:
-            update_momentum(momentum, step.update, step.healthy)
-        if cells == 1:
-            whole, scale = point[:, None], Scale(spread[:, None], lengths[:, None], offset)
-            whole += _cell_increments(whole, momentum[:, None], scale, step, retraction) @ whole
-            continue
-        slots, real = cell_slots(point.shape[1], cells, point.device)
-        batch = torch.arange(len(point), device=point.device)[:, None, None]
-        rows = step.order[:, slots]
-        # A short cell is padded with a zero row, which neither moves nor moves another.
-        packed = point[batch, rows] * real[..., None]
-        pushes = momentum[batch, rows] * real[..., None]
-        scale = Scale(spread[batch, rows], lengths[batch, rows], offset)
-        change = _cell_increments(packed, pushes, scale, step, retraction) @ packed
-        targets = (batch * point.shape[1] + rows).flatten()
-        point.flatten(0, 1).index_add_(0, targets, change.flatten(0, 2))
+    point, momentum, (spread, lengths, offset) = step.point, step.momentum, step.scale
+    if step.update is not None:
+        update_momentum(momentum, step.update, step.healthy)
+    if cells == 1:
+        whole, scale = point[:, None], Scale(spread[:, None], lengths[:, None], offset)
+        whole += _cell_increments(whole, momentum[:, None], scale, step, retraction) @ whole
+        return
+    slots, real = cell_slots(point.shape[1], cells, point.device)
+    batch = torch.arange(len(point), device=point.device)[:, None, None]
+    rows = step.order[:, slots]
+    # A short cell is padded with a zero row, which neither moves nor moves another.
+    packed = point[batch, rows] * real[..., None]
+    pushes = momentum[batch, rows] * real[..., None]
+    scale = Scale(spread[batch, rows], lengths[batch, rows], offset)
+    change = _cell_increments(packed, pushes, scale, step, retraction) @ packed
+    targets = (batch * point.shape[1] + rows).flatten()
+    point.flatten(0, 1).index_add_(0, targets, change.flatten(0, 2))
 
 
 def fill(scores: Tensor, level: Tensor, floor: Tensor) -> Tensor:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from geobis.geometry.layout import is_sharded
 from geobis.kernels import backend
-from geobis.kernels.reference import LARGEST_SMALL_CELL
 from geobis.optim import fused
 from geobis.optim.rules import Rule
 from geobis.optim.tracks import Track
@@ -24,9 +23,9 @@ def obeys_flag(
 ) -> bool:
     """Whether this parameter's step can be turned off by a flag on its device."""
     gradient = parameter.grad
-    if gradient is None or gradient.is_sparse or is_sharded(parameter):
-        return False
     if not backend(parameter).ASYNCHRONOUS:
+        return False
+    if gradient is None or gradient.is_sparse or is_sharded(parameter):
         return False
     if not tracks:
         return parameter.stride() == gradient.stride()
@@ -38,8 +37,7 @@ def _track_obeys(track: Track, rule: Rule, group: Mapping[str, Any]) -> bool:
     if plan.design == "bernoulli":
         special = plan.budget == "scheduled" or group["share_budget"] or group["statistics"]
         return plan.blocks == "givens" and not special
-    small = plan.retraction == "cayley" and plan.cell_size <= LARGEST_SMALL_CELL
-    return small and fused.fits(track, rule, group)
+    return fused.has_small_cayley_cells(track) and fused.fits(track, rule, group)
 
 
 class Verdict:

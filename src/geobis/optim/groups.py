@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from geobis.geometry.catalogue import GEOMETRIES
 from geobis.geometry.constraints import is_on_manifold, project_
-from geobis.optim.optimizer import about
+from geobis.optim.admission import about
 from geobis.optim.options import suggestion
 
 _logger = logging.getLogger("geobis")

@@ -1,42 +1,23 @@
-"""What both optimizers share: groups, the order of a step, and saved state."""
+"""What both optimizers share: the `torch.optim` interface, and the order of a step."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from geobis.designs.budgets import count_blocks
-from geobis.designs.catalogue import check_limit
-from geobis.geometry.constraints import constraint_error, is_on_manifold, locate
-from geobis.geometry.layout import HALF_TYPES, local_part
 from geobis.kernels.precision import full_precision
-from geobis.optim import fused, step
+from geobis.optim.admission import Group, admit, check_on_manifold, make_tracks, names_in, replan
 from geobis.optim.checkpoints import FORMAT_VERSION, check_saved, restore_value
 from geobis.optim.deferral import Verdict, obeys_flag
-from geobis.optim.options import DEFAULTS, check_group_keys, check_keywords, check_options, plain
-from geobis.optim.planning import Plan, make_plans
+from geobis.optim.driver import step_constrained, step_euclidean
+from geobis.optim.options import DEFAULTS, check_group_keys, check_keywords, plain
 from geobis.optim.rules import Rule
 from geobis.optim.screening import LARGEST_GRADIENT, Screening, screen
-from geobis.optim.tracks import Track, Work, refresh_master
+from geobis.optim.tracks import Track
 
-Group = dict[str, Any]
-
-# Options that a plan depends on. The first three also fix the form of the state.
-_PLANNED = [key for key in DEFAULTS if key not in ("seed", "statistics")]
-_PERMANENT = _PLANNED[:3]
-
-
-@contextmanager
-def about(name: str) -> Iterator[None]:
-    """Put the parameter's name in front of any complaint."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{name}: {error}") from None
+Active = list[tuple[Group, Rule, list[Tensor]]]
 
 
 class ManifoldOptimizer(torch.optim.Optimizer):
@@ -54,20 +35,10 @@ class ManifoldOptimizer(torch.optim.Optimizer):
     def _forget(self) -> None:
         """Drop what is derived from the groups. It is never saved, and is rebuilt on demand."""
         self._tracks: dict[Tensor, list[Track]] = {}
-        # Each weight's version after our last write. A different one means someone else wrote.
+        # Each weight's version when last seen on its manifold. Another means someone else wrote.
         self._versions: dict[Tensor, int] = {}
         self._statistics: dict[str, float] = {}
         self._verdict: Verdict | None = None
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._forget()
-
-    def _names(self, group: Group, position: int) -> list[str]:
-        names = group.get("param_names") or group.get("names") or ()
-        if len(names) == len(group["params"]):
-            return list(names)
-        return [f"parameter {index} of group {position}" for index in range(len(group["params"]))]
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""
@@ -77,98 +48,11 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         group = self.param_groups.pop()
         group.update({key: plain(group[key]) for key in self.defaults})
         self._rule(group)
-        names = self._names(group, len(self.param_groups))
-        if len(set(group["params"])) != len(group["params"]):
-            raise ValueError("params holds a parameter twice. List each parameter once.")
-        if group["manifold"] == "euclidean":
-            for key in _PLANNED[1:]:
-                if group[key] not in (self.defaults[key], DEFAULTS[key]):
-                    raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
-        self._plan(group, names)
-        for parameter, name in zip(group["params"], names, strict=True):
-            self._check_start(parameter, name, group)
+        admit(group, len(self.param_groups), self.defaults)
         shapes = [tuple(parameter.shape) for parameter in group["params"]]
         group.update(format_version=FORMAT_VERSION, optimizer=self._kind, parameter_shapes=shapes)
         self.param_groups.append(group)
-
-    def _plan(self, group: Group, names: list[str]) -> None:
-        check_options(group)
-        plans = []
-        for parameter, name in zip(group["params"], names, strict=True):
-            with about(name):
-                plans.append(
-                    [] if group["manifold"] == "euclidean" else make_plans(parameter, group)
-                )
-        if group["share_budget"] and group["manifold"] != "euclidean":
-            self._check_pool(group, plans)
-        group["plans"] = [[plan._asdict() for plan in sides] for sides in plans]
-        group["planned_options"] = [group[key] for key in _PLANNED]
-
-    def _check_pool(self, group: Group, plans: list[list[Plan]]) -> None:
-        draws = 0
-        for parameter, (plan, *_) in zip(group["params"], plans, strict=True):
-            count, *sides = locate(parameter, group["manifold"], group["shape"])[1].oriented
-            if plan.design == "dense" or parameter.device != group["params"][0].device:
-                raise ValueError(
-                    "share_budget needs matrices with blocks to draw, all on one device. "
-                    "Move the others to a group of their own."
-                )
-            if plan.budget != "scheduled":
-                draws += count * count_blocks(plan.budget, plan.split.count_blocks(*sides))
-            check_limit(plan.design, draws)
-
-    def _check_start(self, parameter: Tensor, name: str, group: Group) -> None:
-        manifold, shape = group["manifold"], group["shape"]
-        if parameter.is_meta or self._versions.get(parameter) == parameter._version:
-            return
-        if not is_on_manifold(parameter, manifold, shape):
-            extra = "" if shape is None else f", shape={shape}"
-            raise ValueError(
-                f"{name} is not on manifold={manifold!r}: its constraint error is "
-                f"{constraint_error(parameter, manifold, shape):.2g}. Call "
-                f"geobis.project_(parameter, {manifold!r}{extra}) first, or build the groups with "
-                "geobis.param_groups, which does."
-            )
-        self._versions[parameter] = parameter._version
-
-    def _prepare(self) -> None:
-        """Follow what the user changed since the last step, before anything else changes."""
-        index = 0
-        for position, group in enumerate(self.param_groups):
-            planned = dict(zip(_PLANNED, group["planned_options"], strict=True))
-            if any(group[key] != value for key, value in planned.items()):
-                group.update({key: plain(group[key]) for key in _PLANNED})
-                for key in _PERMANENT:
-                    if group[key] != plain(planned[key]):
-                        raise ValueError(f"{key} cannot change in a run. Build a new optimizer.")
-                self._plan(group, self._names(group, position))
-                self._tracks.clear()
-            for offset, parameter in enumerate(group["params"]):
-                if group["manifold"] != "euclidean" and parameter.grad is not None:
-                    if parameter not in self._tracks:
-                        self._tracks[parameter] = self._make_tracks(
-                            position, offset, index + offset
-                        )
-                    self._check_start(parameter, self._tracks[parameter][0].name, group)
-            index += len(group["params"])
-
-    def _make_tracks(self, position: int, offset: int, index: int) -> list[Track]:
-        group = self.param_groups[position]
-        parameter, name = group["params"][offset], self._names(group, position)[offset]
-        geometry, layout = locate(parameter, group["manifold"], group["shape"])
-        plans = [Plan(**saved) for saved in group["plans"][offset]]
-        return [
-            Track(
-                parameter,
-                name,
-                index,
-                side,
-                geometry,
-                layout._replace(transposed=plan.transposed),
-                plan,
-            )
-            for side, plan in enumerate(plans)
-        ]
+        self._versions.update({p: p._version for p in group["params"] if not p.is_meta})
 
     # Unlike `torch.compiler.disable`, this does not import the compiler along with geobis.
     @torch._disable_dynamo
@@ -178,140 +62,95 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        active = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
-        if active:
-            with torch.no_grad(), full_precision(active[0].device.type):
-                self._step(active)
+        self._settle()
+        self._statistics = {}
+        if active := self._prepare():
+            with torch.no_grad(), full_precision(active[0][2][0].device.type):
+                if screening := self._screen(active):
+                    for group, rule, parameters in active:
+                        self._step_group(group, rule, parameters, screening)
         return loss
 
-    def _step(self, active: list[Tensor]) -> None:
-        self._settle()
-        rules = [self._rule(group) for group in self.param_groups]
-        self._prepare()
-        self._statistics = {}
+    def _prepare(self) -> Active:
+        """What has a gradient. Whatever the user changed is checked here, before any write."""
+        active = []
+        for position, group in enumerate(self.param_groups):
+            # An empty sparse gradient touches no row, like a parameter that was not used.
+            parameters = [
+                p
+                for p in group["params"]
+                if p.grad is not None and not (p.grad.is_sparse and not p.grad._nnz())
+            ]
+            if replan(group, position) or any(p not in self._tracks for p in parameters):
+                self._tracks = make_tracks(self.param_groups)
+            for parameter in parameters if group["manifold"] != "euclidean" else ():
+                if self._versions.get(parameter) != parameter._version:
+                    check_on_manifold(parameter, self._tracks[parameter][0].name, group)
+            if parameters:
+                active.append((group, self._rule(group), parameters))
+        return active
+
+    def _screen(self, active: Active) -> Screening | None:
+        """Measure the gradients. None if the step is to be skipped."""
+        parameters = [parameter for _, _, members in active for parameter in members]
         widths = [
-            self._tracks[p][0].layout.columns if p in self._tracks else (p.shape or (1,))[-1] or 1
-            for p in active
-        ]
-        sizes, peaks = screen([parameter.grad for parameter in active], widths)
-        members = [
-            [p for p in group["params"] if p.grad is not None] for group in self.param_groups
-        ]
-        groups = list(zip(members, rules, self.param_groups, strict=True))
-        if all(
-            p.device == peaks.device and obeys_flag(p, self._tracks.get(p, []), rule, group)
-            for parameters, rule, group in groups
+            tracks[0].layout.columns
+            if (tracks := self._tracks[p])
+            else p.shape[-1]
+            if p.ndim
+            else 1
             for p in parameters
+        ]
+        found, peaks = screen([parameter.grad for parameter in parameters], widths)
+        sizes = dict(zip(parameters, found, strict=True))
+        if all(
+            obeys_flag(p, self._tracks[p], rule, group) and p.device == peaks.device
+            for group, rule, members in active
+            for p in members
         ):
-            self._verdict = Verdict(active, peaks)
-            peak, healthy = LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all()
-        elif self._refuses(active, found := peaks.tolist()):
+            self._verdict = Verdict(parameters, peaks)
+            return Screening(sizes, LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all())
+        listed = peaks.tolist()
+        return None if self._refuses(parameters, listed) else Screening(sizes, max(listed), None)
+
+    def _step_group(
+        self, group: Group, rule: Rule, parameters: list[Tensor], screening: Screening
+    ) -> None:
+        if group["manifold"] == "euclidean":
+            step_euclidean(parameters, [self.state[p] for p in parameters], screening, rule)
             return
-        else:
-            peak, healthy = max(found), None
-        screening = Screening(dict(zip(active, sizes, strict=True)), peak, healthy)
-        for parameters, rule, group in groups:
-            if group["manifold"] != "euclidean":
-                self._step_constrained(parameters, screening, rule, group)
-            elif parameters:
-                self._step_euclidean(parameters, screening, rule)
+        members = [(self._tracks[parameter], self.state[parameter]) for parameter in parameters]
+        self._statistics |= step_constrained(members, screening, rule, group)
+        self._versions.update({parameter: parameter._version for parameter in parameters})
+
+    def _names(self) -> dict[Tensor, str]:
+        return {
+            parameter: name
+            for position, group in enumerate(self.param_groups)
+            for parameter, name in zip(group["params"], names_in(group, position), strict=True)
+        }
+
+    def _refuses(self, parameters: list[Tensor], peaks: list[float]) -> bool:
+        """Warn, and say so, if a gradient is bad."""
+        bad = [p for p, peak in zip(parameters, peaks, strict=True) if not peak < LARGEST_GRADIENT]
+        if bad:
+            listed = ", ".join(map(self._names().__getitem__, bad[:8]))
+            more = f" and {len(bad) - 8} more" if len(bad) > 8 else ""
+            warnings.warn(
+                f"geobis skipped a step: the gradient of {listed}{more} is NaN, infinite or about "
+                "to overflow. Weights and optimizer state are unchanged.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        return bool(bad)
 
     def _settle(self) -> None:
         """Learn whether the device skipped the last step, and if so take back its step counts."""
         verdict, self._verdict = self._verdict, None
         if verdict is not None and self._refuses(verdict.parameters, verdict.peaks()):
             for parameter in verdict.parameters:
-                if parameter in self._tracks:
+                if self._tracks[parameter]:
                     self.state[parameter]["step"] -= 1
-
-    def state_dict(self) -> dict[str, Any]:
-        """The state, as tensors, numbers, strings and plain containers."""
-        self._settle()
-        return super().state_dict()
-
-    def __getstate__(self) -> dict[str, Any]:
-        self._settle()
-        return super().__getstate__()
-
-    def _all_names(self) -> list[str]:
-        groups = enumerate(self.param_groups)
-        return [name for position, group in groups for name in self._names(group, position)]
-
-    def _refuses(self, active: list[Tensor], peaks: list[float]) -> bool:
-        """Warn, and say so, if a gradient is bad."""
-        culprits = {p for p, peak in zip(active, peaks, strict=True) if not peak < LARGEST_GRADIENT}
-        if not culprits:
-            return False
-        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
-        names = [
-            name for name, p in zip(self._all_names(), parameters, strict=True) if p in culprits
-        ]
-        listed = ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
-        warnings.warn(
-            f"geobis skipped a step: the gradient of {listed} is NaN, infinite or about to "
-            "overflow. Weights and optimizer state are unchanged.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return True
-
-    def _step_constrained(
-        self, parameters: list[Tensor], screening: Screening, rule: Rule, group: Group
-    ) -> None:
-        def work_on(track: Track) -> Work:
-            state, sizes = self.state[track.parameter], screening.sizes[track.parameter]
-            return Work(track, state, rule.averaging, sizes, screening.healthy)
-
-        # An empty sparse gradient touches no row, like a parameter that was not used.
-        parameters = [p for p in parameters if not (p.grad.is_sparse and not p.grad._nnz())]  # type: ignore[union-attr]
-        for parameter in parameters:
-            state = self.state[parameter]
-            state["step"] = int(state.get("step", 0)) + 1
-            refresh_master(self._tracks[parameter][0], state)
-        for tracks in zip(*(self._tracks[parameter] for parameter in parameters), strict=True):
-            if group["share_budget"]:
-                self._record(
-                    tracks, step.step([work_on(track) for track in tracks], rule, group), group
-                )
-                continue
-            alike = defaultdict(list)
-            for track in tracks:
-                work = work_on(track)
-                if not fused.fits(track, rule, group):
-                    self._record([track], step.step([work], rule, group), group)
-                elif work.in_place:
-                    alike[track.layout, track.plan, work.point.dtype, work.point.device].append(
-                        work
-                    )
-                else:
-                    # Copies are not kept waiting, so the peak memory is that of one weight.
-                    fused.step([work], rule, group)
-            for works in alike.values():
-                fused.step(works, rule, group)
-        for parameter in parameters:
-            self._versions[parameter] = parameter._version
-
-    def _step_euclidean(self, parameters: list[Tensor], screening: Screening, rule: Rule) -> None:
-        states, weights, gradients = [self.state[p] for p in parameters], [], []
-        for parameter, state in zip(parameters, states, strict=True):
-            weight = parameter
-            if parameter.dtype in HALF_TYPES:
-                master = state.get("master", parameter).float()
-                current = master.to(parameter.dtype) == parameter
-                weight = state["master"] = torch.where(current, master, parameter)
-            weights.append(weight)
-            gradients.append(local_part(parameter.grad).to(weight.dtype))
-        rule.step_euclidean(weights, gradients, states, screening)
-        for parameter, weight in zip(parameters, weights, strict=True):
-            if weight is not parameter:
-                parameter.copy_(weight)
-        torch.autograd.graph.increment_version(parameters)
-
-    def _record(self, tracks: Iterable[Track], statistics: dict[str, float], group: Group) -> None:
-        for track in tracks if statistics else ():
-            error = constraint_error(track.parameter, group["manifold"], group["shape"])
-            for key, value in {**statistics, "constraint_error": error}.items():
-                self._statistics[f"{track.name}/{track.key(key)}"] = value
 
     def statistics(self) -> dict[str, float]:
         """Plain numbers about the last step, for the groups with `statistics=True`.
@@ -323,12 +162,17 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         """
         return dict(self._statistics)
 
+    def state_dict(self) -> dict[str, Any]:
+        """The state, as tensors, numbers, strings and plain containers."""
+        self._settle()
+        return super().state_dict()
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state exactly, or raise a `ValueError` and change nothing."""
         accepted: dict[str, Any] = {}
 
         def intercept(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            check_saved(saved, self.param_groups, self._kind, self._all_names())
+            check_saved(saved, self.param_groups, self._kind, list(self._names().values()))
             accepted.update(saved)
             # The base class would round every state tensor to its parameter's type.
             return {**saved, "state": {}}
@@ -345,3 +189,11 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             super().load_state_dict(state_dict)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._settle()
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._forget()

@@ -22,7 +22,7 @@ class Options(TypedDict, total=False):
     side: str
     design: str
     budget: int | float | str
-    cell_size: int | None
+    cell_size: int | str | None
     share_budget: bool
     costs: Sequence[float] | None
     blocks: str
@@ -95,7 +95,7 @@ def check_group_keys(group: Mapping[str, object], known: Iterable[str]) -> None:
 
 def check_number(name: str, value: object, below: float = math.inf, positive: bool = False) -> None:
     """Refuse anything but a number from 0 up to, but not including, `below`."""
-    number = float(value) if isinstance(value, Real | Tensor) else math.nan
+    number = float(value) if isinstance(value, (float, Real, Tensor)) else math.nan
     if not 0 <= number < below or (positive and number == 0):
         bounds = f"{'(' if positive else '['}0, {below:g})"
         raise ValueError(f"{name}={value!r} is out of range. Give a number in {bounds}.")
@@ -116,7 +116,7 @@ def check_options(group: Mapping[str, Any]) -> None:
             )
     _check_integer("seed", group["seed"], 0)
     _check_integer("block_size", group["block_size"], 1)
-    if group["cell_size"] is not None:
+    if group["cell_size"] not in (None, "r*"):
         _check_integer("cell_size", group["cell_size"], 2)
     costs = group["costs"]
     if (group["budget"] == "scheduled") != (costs is not None):

@@ -10,14 +10,18 @@ from torch import Tensor
 
 from geobis.designs.budgets import cell_size_for, check_floor, count_blocks
 from geobis.designs.catalogue import DESIGNS, check_limit
+from geobis.designs.partitions import slides_cell_size
 from geobis.geometry.base import Geometry, Split
 from geobis.geometry.constraints import locate
 from geobis.geometry.givens import PAIR_BLOCKS
 from geobis.geometry.layout import Layout
 
-# Up to this many orthonormal vectors, a dense step costs about as much as a partition's.
+# Up to this many rows, or this few orthonormal vectors, the dense step is too cheap to sample.
 LARGEST_DENSE = 128
+WIDEST_THIN = 64
 CELL_SIZE = 32
+# Up to this many entries a step is mostly overhead, so cells of twice the size come nearly free.
+SMALL_MATRIX = 256 * 512
 # Shares of the blocks drawn under budget="auto".
 SHARES = {"givens": 0.02, "matchings": 0.05, "rows": 0.25, "columns": 0.25, "factors": 0.25}
 # Proxy scores keep this part of the budget for uniform sampling, unless a floor is given.
@@ -69,7 +73,7 @@ def make_plans(parameter: Tensor, group: Mapping[str, Any]) -> list[Plan]:
 _FOR_COMPLEX = [DESIGNS[name] for name in ("dense", "partition", "matching")]
 
 
-def _is_thin(geometry: Geometry, rows: int, columns: int) -> bool:
+def _is_large_and_thin(geometry: Geometry, rows: int, columns: int) -> bool:
     """Whether a rows×rows array would dwarf the matrix, and can be avoided."""
     return "rows" in geometry.block_kinds and rows > max(256, 4 * columns)
 
@@ -97,7 +101,7 @@ def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
     budget: int | float | str = 1.0
     cell_size = rows
     if DESIGNS[design].partitions:
-        cell_size = _choose_cell_size(design, rows, count, group)
+        cell_size = _choose_cell_size(design, rows, columns, count, group)
     elif design != "dense":
         budget = _choose_budget(design, blocks, layout, count, group)
     proxy = group["scores"] == "proxy" and design != "dense"
@@ -131,9 +135,9 @@ def _choose_design(geometry: Geometry, rows: int, columns: int, group: Mapping[s
         return "bernoulli"
     if group["budget"] != "auto":
         return "partition" if pairs else "bernoulli"
-    # The dense step works on the shorter side, where the geometry has such a form.
-    side = columns if "rows" in geometry.block_kinds else rows
-    return "partition" if pairs and side > LARGEST_DENSE else "dense"
+    # Only a geometry with row blocks has a dense step that works on the shorter side.
+    thin = "rows" in geometry.block_kinds and columns <= WIDEST_THIN
+    return "partition" if pairs and rows > LARGEST_DENSE and not thin else "dense"
 
 
 def _check_combination(geometry: Geometry, design: str, group: Mapping[str, Any]) -> None:
@@ -168,7 +172,11 @@ def _choose_blocks(
     geometry: Geometry, layout: Layout, design: str, retraction: str, group: Mapping[str, Any]
 ) -> str:
     _, rows, columns = layout.oriented
-    kinds, thin, proxy = geometry.block_kinds, _is_thin(geometry, rows, columns), group["scores"]
+    kinds, thin, proxy = (
+        geometry.block_kinds,
+        _is_large_and_thin(geometry, rows, columns),
+        group["scores"],
+    )
     if design == "dense":
         # All blocks sum to the same step, so take the cheapest form. A square matrix is rotated
         # whole, but the QR retraction is that of X + U, not that of the rotation.
@@ -199,13 +207,18 @@ def _choose_blocks(
     return blocks
 
 
-def _choose_cell_size(design: str, rows: int, pairs: int, group: Mapping[str, Any]) -> int:
+def _choose_cell_size(
+    design: str, rows: int, columns: int, pairs: int, group: Mapping[str, Any]
+) -> int:
     if group["cell_size"] is None:
         if group["budget"] != "auto":
             return cell_size_for(count_blocks(group["budget"], pairs), rows)
-        return 2 if design == "matching" else min(CELL_SIZE, max(2, -(-rows // 2)))
+        size = 2 * CELL_SIZE if rows * columns <= SMALL_MATRIX else CELL_SIZE
+        return 2 if design == "matching" else min(size, max(2, -(-rows // 2)))
     if group["budget"] != "auto":
         raise ValueError("cell_size stands in place of budget. Give one of the two.")
+    if group["cell_size"] == "r*":
+        return slides_cell_size(rows)
     if group["cell_size"] > rows:
         raise ValueError(
             f"cell_size={group['cell_size']} is more than the {rows} rows to split. "

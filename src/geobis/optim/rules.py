@@ -15,9 +15,7 @@ from geobis.kernels.operands import MomentumUpdate, gated
 from geobis.kernels.reference import update_momentum
 from geobis.optim.options import check_number
 from geobis.optim.screening import Screening
-from geobis.optim.tracks import Work
-
-State = dict[str, Any]
+from geobis.optim.tracks import State, Work
 
 
 class Rule(ABC):
@@ -28,8 +26,9 @@ class Rule(ABC):
     gain: float
     #: Whether the momentum is state, rather than just the gradient.
     averaging = True
-    #: Whether the direction is divided by the gradient's size.
+    #: Whether the direction is divided by the gradient's running size, plus `eps`.
     adaptive = False
+    second_decay = eps = 0.0
 
     def __init__(self, group: Mapping[str, Any]) -> None:
         check_number("lr", group["lr"])
@@ -105,16 +104,11 @@ class AdamRule(Rule):
         self.gain, self.eps = 1 - self.decay, float(group["eps"])
 
     def direction(self, work: Work) -> Direction:
-        track, state, step = work.track, work.state, work.state["step"]
-        sizes = track.geometry.pool(work.sizes, work.point.shape[2])
-        key = track.key("gradient_rms")
-        if key not in state:
-            rows = track.layout.oriented[1] if track.geometry.rowwise else sizes.shape[1]
-            state[key] = sizes.new_zeros(len(sizes), rows)
+        sizes = work.track.geometry.pool(work.sizes, work.point.shape[2])
         # The root is kept, since the mean square of a large gradient would overflow.
-        root, decay = work.rows_of(state[key]), self.second_decay
+        root, decay, step = work.rows_of(work.roots()), self.second_decay, work.state["step"]
         fresh = (root * math.sqrt(decay)).hypot_(sizes * math.sqrt(1 - decay))
-        work.put_rows(state[key], root.copy_(gated(work.healthy, fresh, root)))
+        work.put_rows(work.roots(), root.copy_(gated(work.healthy, fresh, root)))
         # Both bias corrections go into the divisor, which spares a pass over the momentum.
         first, second = 1 - self.decay**step, math.sqrt(1 - self.second_decay**step)
         return Direction(work.momentum, root * (first / second), self.eps * first)

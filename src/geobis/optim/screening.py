@@ -27,7 +27,7 @@ class Screening(NamedTuple):
 
 def _row_sizes(gradient: Tensor, width: int) -> Tensor:
     values = gradient.coalesce().values() if gradient.is_sparse else local_part(gradient)
-    if values.numel() % width or not values.numel():
+    if not values.numel() or values.numel() % width:
         width = max(values.numel(), 1)
     rows = values.detach().resolve_conj().reshape(-1, width).to(working_type(values.dtype))
     return backend(rows).row_sizes(rows) if len(rows) else rows.real.new_zeros(1)
@@ -35,6 +35,11 @@ def _row_sizes(gradient: Tensor, width: int) -> Tensor:
 
 def screen(gradients: Sequence[Any], widths: Sequence[int]) -> tuple[list[Tensor | None], Tensor]:
     """The sizes of each gradient's rows of these widths, which Adam reuses, and the largest."""
+    kernels = backend(gradients[0])
+    if hasattr(kernels, "measure_together") and (
+        found := kernels.measure_together(gradients, widths)
+    ):
+        return found
     sizes = [_row_sizes(gradient, width) for gradient, width in zip(gradients, widths, strict=True)]
     peaks = torch.stack([part.max().to(sizes[0].device) for part in sizes])
     meshes = dict.fromkeys(gradient.device_mesh for gradient in gradients if is_sharded(gradient))

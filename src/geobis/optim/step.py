@@ -25,7 +25,8 @@ def step(works: Sequence[Work], rule: Rule, group: Mapping[str, Any]) -> dict[st
     parts = [_tangent_blocks(work, rule) for work in works]
     blocks = Pooled(parts) if group["share_budget"] else parts[0]
     design, allowance = choose_allowance(works, parts, rule, group)
-    draw = DESIGNS[design].draw(blocks, allowance, works[0].stream(group["seed"]))
+    stream = works[0].track.stream(group["seed"], works[0].state["step"])
+    draw = DESIGNS[design].draw(blocks, allowance, stream)
     statistics = (
         step_statistics(parts, blocks, design, allowance, draw) if group["statistics"] else {}
     )

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from geobis.designs.stream import Stream
 from geobis.geometry.base import Geometry
-from geobis.geometry.layout import HALF_TYPES, Layout, local_part
+from geobis.geometry.layout import HALF_TYPES, Layout
 from geobis.kernels import backend
 from geobis.kernels.operands import gated
 from geobis.optim.planning import Plan
+from geobis.optim.screening import Screening
+
+State = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,16 @@ class Track:
         """The state's key for something that each side keeps for itself."""
         return f"{name}_{self.side}" if self.side else name
 
+    def stream(self, seed: int, step: int) -> Stream:
+        """The random numbers of one step."""
+        return Stream(seed, self.index, self.side, step)
 
-def refresh_master(track: Track, state: dict[str, Any]) -> None:
+    def corrects_at(self, step: int) -> bool:
+        """Whether this step also removes the drift."""
+        return self.plan.correction_interval > 0 and step % self.plan.correction_interval == 0
+
+
+def refresh_master(track: Track, state: State) -> None:
     """Keep a float32 copy of a half-precision weight, rebuilt if it no longer rounds to it."""
     parameter, layout = track.parameter, track.layout
     if parameter.dtype not in HALF_TYPES:
@@ -54,44 +65,29 @@ class Work:
     `healthy` is given, the gradient may be bad, and each write must be gated by it.
     """
 
-    def __init__(
-        self,
-        track: Track,
-        state: dict[str, Any],
-        averaging: bool,
-        sizes: Tensor | None,
-        healthy: Tensor | None,
-    ) -> None:
-        self.track, self.state, self.healthy = track, state, healthy
+    def __init__(self, track: Track, state: State, averaging: bool, screening: Screening) -> None:
+        self.track, self.state, self.healthy = track, state, screening.healthy
         parameter, layout, gradient = track.parameter, track.layout, track.parameter.grad
         assert gradient is not None
         self._weight = state.get("master", parameter)
-        self._whole = self.point = layout.read(self._weight)
+        self._whole = layout.read(self._weight)
         self._touched: Tensor | None = None
-        if gradient.is_sparse:
-            gradient, sizes = gradient.coalesce(), None
-            if (
-                track.geometry.rowwise
-                and gradient.sparse_dim() == 1
-                and gradient.shape == layout[1:3]
-            ):
-                self._touched = gradient.indices()[0]
-                self.point = self._whole[:, self._touched]
-        if self._touched is None:
-            gradient = layout.read(gradient.to_dense() if gradient.is_sparse else gradient)
+        # The search for bad gradients has already measured the rows, as they are stored.
+        self._sizes = (
+            None if layout.transposed or gradient.is_sparse else screening.sizes[parameter]
+        )
+        table = track.geometry.rowwise and gradient.shape == (layout.rows, layout.columns)
+        if table and gradient.is_sparse and gradient.sparse_dim() == 1:
+            gradient = gradient.coalesce()
+            self._touched, gradient = gradient.indices()[0], gradient.values()[None]
         else:
-            gradient = gradient.values()[None]
-        gradient = gradient.to(self.point.dtype)
-        self.gradient = track.geometry.coordinates(self.point, gradient)
-
-        # The search for bad gradients has already measured the rows as they are stored.
-        reusable = self.gradient is gradient and not layout.transposed and sizes is not None
-        if sizes is not None and reusable and sizes.numel() == layout.count * layout.rows:
-            self._sizes: Tensor | None = sizes.view(layout.count, layout.rows)
-        else:
+            gradient = layout.read(gradient.to_dense())
+        self.point = self.rows_of(self._whole)
+        self.momentum = self.gradient = track.geometry.coordinates(
+            self.point, gradient.to(self.point.dtype)
+        )
+        if self.gradient is not gradient:
             self._sizes = None
-
-        self.momentum = self.gradient
         self._averages: Tensor | None = None
         if averaging:
             if "momentum" not in state:
@@ -104,16 +100,15 @@ class Work:
         """The root mean square of each row of the gradient."""
         if self._sizes is None:
             self._sizes = backend(self.gradient).row_sizes(self.gradient)
-        return self._sizes
+        return self._sizes.view(self.gradient.shape[:2])
 
-    @property
-    def in_place(self) -> bool:
-        """Whether the point is the weight itself, so that holding this costs no memory."""
-        return self.point.data_ptr() == local_part(self._weight).data_ptr()
-
-    def stream(self, seed: int) -> Stream:
-        """This step's random numbers."""
-        return Stream(seed, self.track.index, self.track.side, self.state["step"])
+    def roots(self) -> Tensor:
+        """Adam's running root mean squares of the gradient, for the whole matrix or table."""
+        key = self.track.key("gradient_rms")
+        if key not in self.state:
+            zeros = self.sizes.new_zeros(self._whole.shape[:2])
+            self.state[key] = self.track.geometry.pool(zeros, self._whole.shape[2])
+        return self.state[key]
 
     def rows_of(self, table: Tensor) -> Tensor:
         """The rows of `table` that take part in this step."""
@@ -132,8 +127,7 @@ class Work:
             layout.write(self.state["momentum"], self._averages)
         if not moved:
             return
-        interval = track.plan.correction_interval
-        if interval and self.state["step"] % interval == 0:
+        if track.corrects_at(self.state["step"]):
             corrected = self.point if self.healthy is None else self.point.clone()
             track.geometry.correct(corrected)
             self.point.copy_(gated(self.healthy, corrected, self.point))

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.cpu import cells as cell_kernels
-from geobis.kernels.cpu import givens, rows, sampling
+from geobis.kernels.cpu import dense, givens, rows, sampling
+from geobis.kernels.cpu.cells import rotate_in_parallel
+from geobis.kernels.cpu.orthogonal import is_addressable
 from geobis.kernels.cpu.simd import STRIP_BYTES
 from geobis.kernels.cpu.threads import in_parallel
-from geobis.kernels.operands import GENERATOR_CAP, CellStep, Scale
+from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, CellStep, Scale
 from geobis.kernels.pairs import pair_count
 
 ASYNCHRONOUS = False
@@ -44,10 +45,10 @@ def random_orders(key: int, count: int, rows: int, like: Tensor) -> Tensor:
 
 
 def row_sizes(matrices: Tensor) -> Tensor:
-    source = _array(matrices)
-    sizes = np.empty(source.shape[:-1], source.dtype)
-    flat = source.reshape(sizes.size, source.shape[-1])
-    in_parallel(rows.row_sizes, sizes.size, source.size, flat, sizes.reshape(-1))
+    source = matrices.contiguous()
+    sizes = np.empty(source.shape[:-1], f"f{source.itemsize}")
+    places = np.array([(source.data_ptr(), source.shape[-1], 0, sizes.size)])
+    in_parallel(rows.row_sizes, sizes.size, source.numel(), places, sizes.reshape(-1))
     return torch.from_numpy(sizes)
 
 
@@ -55,6 +56,31 @@ def transpose(source: Tensor, target: Tensor) -> None:
     tasks = len(source) * -(-source.shape[2] // rows.BAND)
     written = _storage(target).reshape(target.shape)
     in_parallel(rows.transpose, tasks, source.numel(), _array(source), written)
+
+
+def _transposed(squares: Tensor) -> Tensor:
+    result = squares.new_empty(squares.shape)
+    transpose(squares, result)
+    return result
+
+
+def measure_together(
+    tensors: list[Tensor], widths: list[int]
+) -> tuple[list[Tensor], Tensor] | None:
+    """In one launch, the sizes of each tensor's rows and the largest; if all are addressable."""
+    dtype, table, heights, first = tensors[0].dtype, [], [], 0
+    for tensor, width in zip(tensors, widths, strict=True):
+        entries = tensor.numel()
+        if not entries or not is_addressable(tensor, entries, dtype):
+            return None
+        heights.append(entries // width)
+        table.append((tensor.data_ptr(), width, first, first + heights[-1]))
+        first += heights[-1]
+    sizes, places = np.empty(first, f"f{dtype.itemsize}"), np.array(table)
+    work = sum(height * width for height, width in zip(heights, widths, strict=True))
+    in_parallel(rows.row_sizes, first, work, places, sizes)
+    peaks = np.maximum.reduceat(sizes, places[:, 2])
+    return list(torch.from_numpy(sizes).split_with_sizes(heights)), torch.from_numpy(peaks)
 
 
 def _score_pairs(
@@ -69,9 +95,7 @@ def _score_pairs(
 
 
 def pair_scores(product: Tensor, scale: Scale, row_norms: Tensor) -> Tensor:
-    transposed = product.new_empty(product.shape)
-    transpose(product, transposed)
-    return _score_pairs(givens.pair_scores, [product, transposed], scale, row_norms)
+    return _score_pairs(givens.pair_scores, [product, _transposed(product)], scale, row_norms)
 
 
 def proxy_scores(sizes: Tensor, scale: Scale, row_norms: Tensor) -> Tensor:
@@ -93,44 +117,54 @@ def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -
     in_parallel(givens.rotate_pairs, panels, work, *arguments)
 
 
-def step_cells(steps: list[CellStep], cells: int, retraction: str) -> None:
-    count, height, width = steps[0].point.shape
-    size = -(-height // cells)
-    if retraction != "cayley" or size > reference.LARGEST_SMALL_CELL:
-        reference.step_cells(steps, cells, retraction)
-        return
-    addresses = np.zeros((len(steps), count, 3), np.int64)
-    numbers = np.zeros((len(steps), count, 4))
-    for index, step in enumerate(steps):
-        operands = [step.point, step.momentum]
-        numbers[index, :, 0] = np.asarray(step.weight) * step.step_size
-        numbers[index, :, 1] = step.scale.offset
-        if step.update is not None:
-            operands.append(step.update.gradient)
-            numbers[index, :, 2:] = step.update.decay, step.update.gain
-        for position, operand in enumerate(operands):
-            addresses[index, :, position] = _matrix_addresses(operand, steps[0].point)
-    tables = zip(
-        *((step.order, step.scale.spread, step.scale.lengths) for step in steps), strict=True
-    )
-    order, spread, lengths = (np.concatenate([_array(part) for part in table]) for table in tables)
-    work = len(order) * height * (width + size) * (1 + size // 8)
-    arguments = addresses.reshape(-1, 3), numbers.reshape(-1, 4), order, spread, lengths
-    in_parallel(
-        cell_kernels.rotate_cells, len(order) * cells, work, *arguments, cells, width, GENERATOR_CAP
-    )
+def step_cells(step: CellStep, cells: int, retraction: str) -> None:
+    small = -(-step.point.shape[1] // cells) <= reference.LARGEST_SMALL_CELL
+    if retraction == "cayley" and small:
+        _step_small_cells(step, cells)
+    elif retraction == "cayley" and cells == 1:
+        _step_large_matrices(step)
+    else:
+        reference.step_cells(step, cells, retraction)
 
 
-def _matrix_addresses(matrices: Tensor, like: Tensor) -> np.ndarray:
-    # The kernel works on raw addresses, so a mismatch here would corrupt memory.
-    if not (
-        matrices.is_cpu
-        and matrices.is_contiguous()
-        and (matrices.shape, matrices.dtype) == (like.shape, like.dtype)
+def _step_small_cells(step: CellStep, cells: int) -> None:
+    point, (spread, lengths, offset) = step.point, step.scale
+    addresses, numbers = np.zeros((len(point), 3), np.int64), np.zeros((len(point), 4))
+    numbers[:, 0], numbers[:, 1] = np.asarray(step.weight) * step.step_size, offset
+    operands = [point, step.momentum]
+    if step.update is not None:
+        operands.append(step.update.gradient)
+        numbers[:, 2:] = step.update.decay, step.update.gain
+    for position, operand in enumerate(operands):
+        if not is_addressable(operand, point.numel(), point.dtype):
+            raise RuntimeError(
+                "A weight and its state differ in type or device. Build a new optimizer."
+            )
+        addresses[:, position] = operand.data_ptr() + np.arange(
+            0, point.nbytes, point.nbytes // len(point)
+        )
+    tables = _array(step.order), _array(spread.to(point.dtype)), _array(lengths.to(point.dtype))
+    rotate_in_parallel(addresses, numbers, *tables, cells, point.shape[2])
+
+
+def _step_large_matrices(step: CellStep) -> None:
+    if step.update is not None:
+        update_momentum(step.momentum, step.update, None)
+    generator = step.momentum @ step.point.mT
+    spread, lengths, offset = step.scale
+    arrays = [_array(part) for part in (generator, _transposed(generator), spread, lengths)]
+    in_parallel(dense.skew, spread.numel(), 4 * generator.numel(), *arrays, offset)
+    del arrays
+    step_sizes = torch.as_tensor(step.weight, dtype=torch.float64) * step.step_size
+    norms = row_sizes(row_sizes(generator)).double() * generator.shape[1]
+    factors = (GENERATOR_CAP / norms).minimum(step_sizes)
+    for point, half, norm, factor in zip(
+        step.point, generator, norms, factors.tolist(), strict=True
     ):
-        raise RuntimeError("The operands of a cell step must be contiguous and alike.")
-    first = matrices.data_ptr()
-    return np.arange(first, first + matrices.nbytes, matrices.nbytes // len(matrices))
+        dtype = torch.float64 if norm * factor > SINGLE_PRECISION_NORM else point.dtype
+        moved = point.to(dtype)
+        dense.cayley_(moved, half.to(dtype).mul_(factor / 2))
+        point.copy_(moved)
 
 
 def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:

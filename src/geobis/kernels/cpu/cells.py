@@ -25,6 +25,8 @@ from geobis.kernels.cpu.simd import (
     strip_lanes,
     total,
 )
+from geobis.kernels.cpu.threads import in_parallel
+from geobis.kernels.operands import GENERATOR_CAP
 
 TILE = 4
 # Columns in a pass of the product: one tile of momentum rows then stays in the first-level cache.
@@ -251,3 +253,13 @@ def rotate_cells(
         _add_increment(product, pitch, packed, stride, matrix, rows, width)
     # Numba frees an array after its last use, and pointers into it do not count as uses.
     scratch[0] = precise[0]
+
+
+def rotate_in_parallel(
+    addresses: Any, numbers: Any, order: Any, spread: Any, lengths: Any, cells: int, width: int
+) -> None:
+    """Launch `rotate_cells` on every cell."""
+    size = -(-order.shape[1] // cells)
+    work = order.size * (width + size) * (1 + size // 8)
+    tables = addresses, numbers, order, spread, lengths
+    in_parallel(rotate_cells, len(order) * cells, work, *tables, cells, width, GENERATOR_CAP)

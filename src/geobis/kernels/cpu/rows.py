@@ -10,6 +10,7 @@ from geobis.kernels.cpu.simd import (
     lanes,
     load_strip,
     load_strip_until,
+    pointer,
     splat_strip,
     start,
     strip_lanes,
@@ -21,29 +22,29 @@ BAND = 64
 
 
 @kernel
-def row_sizes(first_row: int, last_row: int, rows: Any, sizes: Any) -> None:
-    """The root mean square of each row."""
-    width = rows.shape[1]
-    step = strip_lanes(start(rows))
+def _squares(row: Any, width: int, factor: float) -> float:
+    step, scale = strip_lanes(row), splat_strip(row, factor)
     whole = width - width % step
-    for index in range(first_row, last_row):
-        row = advance(start(rows), index * width)
-        strip = load_strip_until(row, whole, width)
-        squares = strip * strip
-        for column in range(0, whole, step):
-            strip = load_strip(row, column)
-            squares += strip * strip
-        result = np.float64(total(squares))
-        if not 1e-30 < result < 1e30:
-            # Squares may have left the range of float32, so sum them again, scaled.
-            factor = 2.0**80 if result < 1.0 else 2.0**-80
-            strip = load_strip_until(row, whole, width) * splat_strip(row, factor)
-            squares = strip * strip
-            for column in range(0, whole, step):
-                strip = load_strip(row, column) * splat_strip(row, factor)
-                squares += strip * strip
-            result = total(squares) / factor**2
-        sizes[index] = np.sqrt(result / width)
+    strip = load_strip_until(row, whole, width) * scale
+    squares = strip * strip
+    for column in range(0, whole, step):
+        strip = load_strip(row, column) * scale
+        squares += strip * strip
+    return total(squares) / factor**2
+
+
+@kernel
+def row_sizes(first_row: int, last_row: int, places: Any, sizes: Any) -> None:
+    """The root mean square of each row. A place is (address, width, first row, last row)."""
+    for place in range(len(places)):
+        address, width, begin = places[place, 0], places[place, 1], places[place, 2]
+        for index in range(max(begin, first_row), min(places[place, 3], last_row)):
+            row = advance(pointer(address, sizes), (index - begin) * width)
+            squares = _squares(row, width, 1.0)
+            if not 1e-30 < squares < 1e30:
+                # Squares may have left the range of float32, so sum them again, scaled.
+                squares = _squares(row, width, 2.0**80 if squares < 1.0 else 2.0**-80)
+            sizes[index] = np.sqrt(squares / width)
 
 
 @kernel

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 from numba.extending import intrinsic, models, overload, register_model
 
-_WIDE = binding.get_host_cpu_features().get("avx512f", False)
+_FEATURES = numba.config.CPU_FEATURES
+_WIDE = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
 VECTOR_BYTES = 64 if _WIDE else 32
 # Four strips of accumulators and one of operands must fit in the register file.
 STRIP_BYTES = 256 if _WIDE else 64

@@ -39,10 +39,9 @@ water_level = _on_its_device(sampling.water_level)
 draw_independently = _on_its_device(sampling.draw_independently)
 
 
-def step_cells(steps: list[CellStep], cells: int, retraction: str) -> None:
-    if retraction != "cayley" or -(-steps[0].point.shape[1] // cells) > cell_kernels.LARGEST_CELL:
-        reference.step_cells(steps, cells, retraction)
+def step_cells(step: CellStep, cells: int, retraction: str) -> None:
+    if retraction != "cayley" or -(-step.point.shape[1] // cells) > cell_kernels.LARGEST_CELL:
+        reference.step_cells(step, cells, retraction)
         return
-    with torch.cuda.device_of(steps[0].point):
-        for step in steps:
-            cell_kernels.step_cells(step, cells)
+    with torch.cuda.device_of(step.point):
+        cell_kernels.step_cells(step, cells)

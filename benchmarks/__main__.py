@@ -1,0 +1,29 @@
+"""Rerun benchmarks, and write their tables and plots into docs/performance.md."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks import defaults, designs, drift, finetune, mnist, steps
+
+BENCHMARKS = {
+    "mnist": mnist.main,
+    "steps": steps.main,
+    "defaults": defaults.main,
+    "drift": drift.main,
+    "correction": drift.correction_cost,
+    "variance": designs.variance,
+    "scaling": designs.scaling,
+    "finetune": finetune.main,
+    "gpu": steps.on_gpu,
+}
+
+parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+parser.add_argument(
+    "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default all but the last two"
+)
+parser.add_argument("--data-dir", type=Path, help="a folder with mnist/ and wikitext-2/")
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - set(BENCHMARKS):
+    parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {list(BENCHMARKS)}")
+for name in arguments.names or list(BENCHMARKS)[:-2]:
+    BENCHMARKS[name](arguments.data_dir)

@@ -1,0 +1,119 @@
+"""MNIST to 96.5% with two 784×784 orthogonal layers: every optimizer, and a sweep of budgets."""
+
+import math
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+
+import geobis
+from benchmarks.page import DOCS, figure, publish, table
+from benchmarks.racing import Run, Side, Standing, race
+from geobis.experiments.optimizers import build_optimizers
+from geobis.experiments.settings import MLP, Supervised
+from geobis.experiments.tasks import build_task
+from geobis.experiments.training import take_step, train
+
+TARGET = 0.965
+MOST_STEPS = 1000
+OURS, FREE, SCHEDULED = "geobis.Adam", "unconstrained fused Adam", "bernoulli, scheduled"
+SWEEP = {f"bernoulli, {share:.1%}": share for share in (0.002, 0.01, 0.05, 0.2)}
+
+
+def run_task(settings: Supervised, data_dir: Path | None, **options: Any) -> Run:
+    """Train one of the command's tasks to its target."""
+    assert settings.target is not None
+    result = train(settings, data_dir, **options)
+    reached = result.reaching(settings.target)
+    steps, seconds = (reached.step, reached.seconds) if reached else (math.inf, math.inf)
+    curve = [(point.seconds, point.score) for point in result.curve]
+    return Run(steps, seconds, result.constraint_error or 0.0, curve)
+
+
+def sides(data_dir: Path | None) -> list[Side]:
+    @cache
+    def costs() -> tuple[float, ...]:
+        settings = MLP(data="mnist", design="bernoulli")
+        task = build_task(settings, data_dir)
+        optimizers = build_optimizers(task.model, settings)
+        return geobis.measure_costs(optimizers[0], lambda: take_step(task, task.model, optimizers))
+
+    def side(name: str, guess: float, seeds: int, options: Any = None, **keys: Any) -> Side:
+        def run(lr: float, seed: int, most: int) -> Run:
+            settings = MLP(
+                data="mnist", lr=lr, seed=seed, steps=most, target=TARGET, evaluate_every=10, **keys
+            )
+            extra = {"budget": "scheduled", "costs": costs()} if name == SCHEDULED else options
+            return run_task(settings, data_dir, **extra or {})
+
+        return Side(name, run, guess, seeds)
+
+    # The peers have momentum, and are scaled as by Adam, which is their strongest form here.
+    adaptive = {"normalize": True}
+    return [
+        side(OURS, 5e-4, 3),
+        side(FREE, 1e-3, 3, optimizer="unconstrained-fused"),
+        side("unconstrained default Adam", 1e-3, 3, optimizer="unconstrained"),
+        side('geobis.Adam, `design="bernoulli"`', 5e-4, 1, design="bernoulli"),
+        side('geobis.Adam, `design="dense"`', 1e-3, 1, design="dense"),
+        side("geoopt RiemannianAdam", 0.5, 1, optimizer="geoopt", euclidean_lr=1e-3),
+        side("geoopt RiemannianAdam, QR", 0.5, 1, optimizer="geoopt-qr", euclidean_lr=1e-3),
+        side("POGO", 0.5, 1, adaptive, optimizer="pogo", momentum=0.9),
+        side("landing", 0.5, 1, adaptive, optimizer="landing", momentum=0.9),
+        side("RSDM", 2.0, 1, adaptive, optimizer="rsdm", momentum=0.9),
+        side(
+            "PyTorch's parametrisation",
+            1e-3,
+            1,
+            {"orthogonal_map": "cayley"},
+            optimizer="parametrization",
+        ),
+        *(side(name, 5e-4, 1, design="bernoulli", budget=share) for name, share in SWEEP.items()),
+        side(SCHEDULED, 5e-4, 1, design="bernoulli"),
+    ]
+
+
+def _table(standings: dict[str, Standing], base: str, label: str) -> str:
+    rows = [
+        (
+            name,
+            f"{standing.rate:g}",
+            ", ".join(f"{run.steps:g}" for run in standing.runs),
+            figure(standing.middle.seconds),
+            figure(standing.middle.seconds / standings[base].middle.seconds) + "×",
+            "–" if "unconstrained" in name else f"{max(run.error for run in standing.runs):.0e}",
+        )
+        for name, standing in standings.items()
+    ]
+    return table(["Optimizer", "lr", "Steps, by seed", "Seconds", label, "Constraint error"], rows)
+
+
+def _plot(standings: dict[str, Standing]) -> None:
+    _, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    for name, standing in standings.items():
+        seconds, scores = zip(*standing.middle.curve[1:], strict=True)
+        style = {
+            "linewidth": 3 if name == OURS else 1.3,
+            "linestyle": "--" if "unconstrained" in name else "-",
+        }
+        axes.semilogx(
+            seconds, [100 * score for score in scores], label=name.replace("`", ""), **style
+        )
+    axes.axhline(100 * TARGET, color="grey", linewidth=0.7)
+    axes.set(
+        xlabel="Training time (seconds, log scale)", ylabel="Validation accuracy (%)", ylim=(90, 97)
+    )
+    axes.set_title("MNIST, two 784×784 orthogonal layers")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.legend(fontsize=8, loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
+    plt.savefig(DOCS / "images" / "mnist.png", dpi=110)
+
+
+def main(data_dir: Path | None) -> None:
+    standings = race("mnist", sides(data_dir), MOST_STEPS)
+    sweep = {name: standings.pop(name) for name in [*SWEEP, SCHEDULED]}
+    best = min(SWEEP, key=lambda name: sweep[name].middle.seconds)
+    publish("mnist", _table(standings, OURS, "Against geobis"))
+    publish("budgets", _table(sweep, best, "Against the best fixed"))
+    _plot(standings)

@@ -1,0 +1,97 @@
+"""Races to a target, in which each side has its own tuned learning rate.
+
+Tuning counts steps, not seconds, so its results hold on any machine. They are kept in
+`tuning.json`, and a side that is missing there is tuned before it races.
+"""
+
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+TUNING = Path(__file__).with_name("tuning.json")
+RACE_SEEDS = (0, 1, 2)
+TUNING_SEEDS = (100, 101, 102)
+
+
+class Run(NamedTuple):
+    """Steps and seconds to the target, infinite if it was missed, and (seconds, score) points."""
+
+    steps: float
+    seconds: float
+    error: float = 0.0
+    curve: Sequence[tuple[float, float]] = ()
+
+
+@dataclass(frozen=True)
+class Side:
+    """`run(lr, seed, most_steps)` trains once. `guess` is where the search for a rate starts."""
+
+    name: str
+    run: Callable[[float, int, int], Run]
+    guess: float
+    tuning_seeds: int = 3
+
+
+def climb(key: str, cost: Callable[[float, float], float], guess: float) -> float:
+    """The rate with the least `cost(rate, best so far)`, on a ladder of doublings from a guess."""
+    if key not in (stored := json.loads(TUNING.read_text())):
+        tried: dict[float, float] = {}
+        waiting = [guess]
+        while waiting:
+            rate, best = waiting.pop(), min(tried.values(), default=math.inf)
+            tried[rate] = cost(rate, best)
+            print(f"tuning {key}, lr {rate:g}: {tried[rate]}", flush=True)
+            if tried[rate] < best:
+                waiting = [near for near in (rate / 2, rate * 2) if near not in tried]
+            elif math.isinf(best) and len(tried) < 8:
+                # Until some rate reaches the target, look further down, and now and then up.
+                waiting = [max(tried) * 2 if len(tried) % 3 == 2 else min(tried) / 2]
+        # Another process may have tuned another side meanwhile.
+        stored = json.loads(TUNING.read_text())
+        stored[key] = {
+            f"{rate:g}": None if math.isinf(found) else found
+            for rate, found in sorted(tried.items())
+        }
+        lines = (f"  {json.dumps(name)}: {json.dumps(stored[name])}" for name in sorted(stored))
+        TUNING.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    return float(min(stored[key], key=lambda rate: stored[key][rate] or math.inf))
+
+
+def tuned_rate(race: str, side: Side, most_steps: int) -> float:
+    """The rate at which a side needs the fewest steps."""
+
+    def steps(rate: float, best: float) -> float:
+        # A run that is behind the best need not finish.
+        limit = int(min(most_steps, best))
+        return median(
+            side.run(rate, seed, limit).steps for seed in TUNING_SEEDS[: side.tuning_seeds]
+        )
+
+    return climb(f"{race}: {side.name}", steps, side.guess)
+
+
+class Standing(NamedTuple):
+    """A side's runs, one for each seed."""
+
+    rate: float
+    runs: list[Run]
+
+    @property
+    def middle(self) -> Run:
+        """The run with the median time."""
+        return sorted(self.runs, key=lambda run: run.seconds)[len(self.runs) // 2]
+
+
+def race(name: str, sides: Sequence[Side], most_steps: int) -> dict[str, Standing]:
+    """Run every side on every seed. Sides take turns, so a slow spell hits them alike."""
+    standings = {side.name: Standing(tuned_rate(name, side, most_steps), []) for side in sides}
+    for seed in RACE_SEEDS:
+        for side in sides:
+            rate, runs = standings[side.name]
+            runs.append(side.run(rate, seed, most_steps))
+            print(f"{name}: {side.name}, seed {seed}: {runs[-1][:3]}", flush=True)
+    return standings

@@ -1,0 +1,119 @@
+"""Checking a parameter group, and recording in it how its parameters will be stepped."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from geobis.designs.budgets import count_blocks
+from geobis.designs.catalogue import check_limit
+from geobis.geometry.constraints import constraint_error, is_on_manifold, locate
+from geobis.optim.options import DEFAULTS, check_options, plain
+from geobis.optim.planning import Plan, make_plans
+from geobis.optim.tracks import Track
+
+Group = dict[str, Any]
+
+# The options that a plan depends on, and those of them that also fix the form of the state.
+PLANNED = [key for key in DEFAULTS if key not in ("seed", "statistics")]
+PERMANENT = ("manifold", "shape", "side")
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Put the parameter's name in front of any complaint."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def names_in(group: Group, position: int) -> list[str]:
+    """What to call each parameter of the group at this position."""
+    names = group.get("param_names") or group.get("names") or ()
+    if len(names) == len(group["params"]):
+        return list(names)
+    return [f"parameter {index} of group {position}" for index in range(len(group["params"]))]
+
+
+def admit(group: Group, position: int, defaults: Group) -> None:
+    """Check a new group and its starting weights, and plan it."""
+    if len(set(group["params"])) != len(group["params"]):
+        raise ValueError("params holds a parameter twice. List each parameter once.")
+    if group["manifold"] == "euclidean":
+        for key in PLANNED:
+            if key != "manifold" and group[key] not in (defaults[key], DEFAULTS[key]):
+                raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
+    _plan(group, position)
+    for parameter, name in zip(group["params"], names_in(group, position), strict=True):
+        if not parameter.is_meta:
+            check_on_manifold(parameter, name, group)
+
+
+def replan(group: Group, position: int) -> bool:
+    """Plan the group again if the user has changed an option, and say whether they had."""
+    planned = group["planned_options"]
+    if all(group[key] == value for key, value in planned.items()):
+        return False
+    group.update({key: plain(group[key]) for key in PLANNED})
+    for key in PERMANENT:
+        if group[key] != plain(planned[key]):
+            raise ValueError(f"{key} cannot change in a run. Build a new optimizer.")
+    _plan(group, position)
+    return True
+
+
+def _plan(group: Group, position: int) -> None:
+    check_options(group)
+    plans = []
+    for parameter, name in zip(group["params"], names_in(group, position), strict=True):
+        with about(name):
+            plans.append([] if group["manifold"] == "euclidean" else make_plans(parameter, group))
+    if group["share_budget"] and group["manifold"] != "euclidean":
+        _check_pool(group, plans)
+    group["plans"] = [[plan._asdict() for plan in sides] for sides in plans]
+    group["planned_options"] = {key: group[key] for key in PLANNED}
+
+
+def _check_pool(group: Group, plans: list[list[Plan]]) -> None:
+    draws = 0
+    for parameter, (plan, *_) in zip(group["params"], plans, strict=True):
+        count, *sides = locate(parameter, group["manifold"], group["shape"])[1].oriented
+        if plan.design == "dense" or parameter.device != group["params"][0].device:
+            raise ValueError(
+                "share_budget needs matrices with blocks to draw, all on one device. "
+                "Move the others to a group of their own."
+            )
+        if plan.budget != "scheduled":
+            draws += count * count_blocks(plan.budget, plan.split.count_blocks(*sides))
+        check_limit(plan.design, draws)
+
+
+def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
+    """Refuse a weight that is off its manifold."""
+    manifold, shape = group["manifold"], group["shape"]
+    if not is_on_manifold(parameter, manifold, shape):
+        extra = "" if shape is None else f", shape={shape}"
+        raise ValueError(
+            f"{name} is not on manifold={manifold!r}: its constraint error is "
+            f"{constraint_error(parameter, manifold, shape):.2g}. Call "
+            f"geobis.project_(parameter, {manifold!r}{extra}) first, or build the groups with "
+            "geobis.param_groups, which does."
+        )
+
+
+def make_tracks(groups: list[Group]) -> dict[Tensor, list[Track]]:
+    """Each parameter's tracks, as the groups' plans describe them. Euclidean ones have none."""
+    tracks: dict[Tensor, list[Track]] = {}
+    for position, group in enumerate(groups):
+        names = names_in(group, position)
+        for parameter, name, saved in zip(group["params"], names, group["plans"], strict=True):
+            index, tracks[parameter] = len(tracks), []
+            for side, plan in enumerate(Plan(**fields) for fields in saved):
+                geometry, layout = locate(parameter, group["manifold"], group["shape"])
+                layout = layout._replace(transposed=plan.transposed)
+                tracks[parameter].append(
+                    Track(parameter, name, index, side, geometry, layout, plan)
+                )
+    return tracks

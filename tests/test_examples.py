@@ -1,0 +1,69 @@
+"""Each example, at a small size, does what it says."""
+
+import math
+import pydoc_data.topics
+from pathlib import Path
+
+import pytest
+
+from examples import (
+    hyperbolic_tree,
+    lipschitz_classifier,
+    orthogonal_rnn,
+    pca,
+    quantisation_rotation,
+)
+
+
+def test_the_rnn_learns():
+    result = orthogonal_rnn.main(steps=150)
+    assert result["accuracy"] > 0.6
+    assert result["constraint error"] < 1e-5
+
+
+def test_the_classifier_is_certified_and_lipschitz():
+    accuracy, certified, slope = lipschitz_classifier.main(steps=200).values()
+    assert accuracy > certified > 0.7
+    assert slope <= math.sqrt(2) + 1e-4
+
+
+def test_pca_agrees_with_scikit_learn():
+    ours, theirs, distance = pca.main().values()
+    assert ours == pytest.approx(theirs)
+    assert distance < 1e-4
+
+
+def test_the_learned_rotation_beats_none_and_a_random_one():
+    plain, random, learned = quantisation_rotation.main(steps=150).values()
+    assert learned < 0.9 * min(plain, random)
+
+
+def test_the_tree_fits_hyperbolic_space_better():
+    hyperbolic, flat = hyperbolic_tree.main(steps=400).values()
+    assert hyperbolic < 0.7 * flat
+
+
+@pytest.mark.parametrize("method", ["isospectral", "oft", "lora", "adam"])
+def test_fine_tuning_lowers_the_perplexity_of_a_tiny_model(tmp_path: Path, method):
+    import transformers
+
+    from examples import finetune_language_model
+
+    sizes = {
+        "hidden_size": 32,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    }
+    config = transformers.LlamaConfig(vocab_size=384, initializer_range=0.1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    # Python's own reference manual is a real text that is always at hand.
+    texts = [tmp_path / f"{topic}.txt" for topic in ("types", "specialnames")]
+    for text in texts:
+        text.write_text(pydoc_data.topics.topics[text.stem], encoding="utf-8")
+    common = [*map(str, texts), f"--model={tmp_path}", f"--method={method}", "--test-windows=4"]
+    before = finetune_language_model.main([*common, "--lr=0", "--seconds=0"])
+    after = finetune_language_model.main([*common, "--lr=0.01", "--steps=15"])
+    assert (before["steps"], after["steps"]) == (1, 15)
+    assert after["perplexity"] < 0.9 * before["perplexity"]
