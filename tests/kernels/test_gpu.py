@@ -9,6 +9,7 @@ import math
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -44,10 +45,10 @@ def test_in_the_interpreter():
             "cells",
             "products",
             "*fp32 *fp32 *fp32 *i64 *fp32 *i1 fp32 fp32 i32 i32 i32",
-            [True, 32, 64, 512],
+            [True, 64, 64, 512],
         ),
         ("cells", "cayley", "*fp32 *i64 *fp32 *fp32 *fp64 fp32 fp32 i32 i32", [32]),
-        ("cells", "update", "*fp32 *fp32 *i64 *i1 i32 i32 i32", [32, 64, 512]),
+        ("cells", "update", "*fp32 *fp32 *i64 *i1 i32 i32 i32", [64, 64, 512]),
         ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 *fp32 fp32 i32", [False, 32]),
         ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 *fp32 fp32 i32", [True, 32]),
         ("givens", "multiply_pair", "*fp32 *fp32 *i64 *i64 *fp32 i32", [1024]),
@@ -62,7 +63,8 @@ def test_compiles_for_sm90_without_tf32(module, name, types, constants, ones):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    kernel = getattr(pytest.importorskip(f"geobis.kernels.gpu.{module}"), name)
+    source = pytest.importorskip(f"geobis.kernels.gpu.{module}")
+    kernel = getattr(source, name)
     signature = dict(
         zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True)
     )
@@ -71,9 +73,19 @@ def test_compiles_for_sm90_without_tf32(module, name, types, constants, ones):
         # A launch turns each size that equals 1 into a constant.
         fixed |= {key: 1 for key, kind in signature.items() if kind == "i32"}
         signature |= dict.fromkeys(fixed, "constexpr")
-    compiled = triton.compile(ASTSource(kernel, signature, fixed), target=GPUTarget("cuda", 90, 32))
+    options = {"num_stages": source.STAGES} if module == "cells" else {}
+    compiled = triton.compile(
+        ASTSource(kernel, signature, fixed), target=GPUTarget("cuda", 90, 32), options=options
+    )
     assert compiled.asm["cubin"]
+    assert compiled.metadata.shared <= 99 * 1024
     assert "tf32" not in compiled.asm["ptx"]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="here Triton can launch")
+def test_where_triton_cannot_launch_the_twins_take_over():
+    with pytest.warns(RuntimeWarning, match="plain PyTorch"):
+        assert selection._select.__wrapped__("cuda", torch.float32) is selection.reference
 
 
 class TestAgainstTwins(Twins):
@@ -171,5 +183,9 @@ class TestWholeSteps:
         model.weight.grad[2, 3] = math.nan
         with NoWaiting():
             stepper.step()
-        with pytest.warns(RuntimeWarning, match="gradient of weight is"):
-            assert_identical([model.state_dict(), stepper.state_dict()], before)
+        with (
+            warnings.catch_warnings(action="error"),
+            pytest.raises(RuntimeWarning, match="of weight is"),
+        ):
+            stepper.state_dict()
+        assert_identical([model.state_dict(), stepper.state_dict()], before)

@@ -58,7 +58,7 @@ def test_a_bad_sparse_or_complex_gradient_is_found(sparse):
     assert not optimizer.state
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:geobis skipped", "ignore:Drawing")
 @pytest.mark.parametrize(
     ("size", "lr"), [(0, 1e-3), (1e-20, 1e-3), (1e20, 1e-3), (1, 10), (1e20, 1e6)]
 )

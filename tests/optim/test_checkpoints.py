@@ -94,6 +94,7 @@ def future_format():
     ("state", "message"),
     [
         (other_shapes, r"tall.weight has shape \(14, 9\).*\(9, 14\)"),
+        (lambda: build(manifold="isospectral")[1].state_dict(), "manifold='isospectral'"),
         (future_format, "format_version 99.*Upgrade"),
         (lambda: build(geobis.SGD)[1].state_dict(), "saved by geobis.SGD"),
         (lambda: torch.optim.Adam(build()[0].parameters()).state_dict(), "no format_version"),
@@ -146,7 +147,14 @@ def test_format_1_still_loads_and_continues(case):
     # These states were stored by the first release. Never regenerate them.
     weights = [nn.Parameter(weight.clone()) for weight in case["weights"]]
     optimizer = getattr(geobis, case["optimizer"])(
-        [{"params": [weight]} for weight in weights], manifold="euclidean"
+        [
+            {
+                "params": [weight],
+                "manifold": group["manifold"],
+                "side": "both" if group["manifold"] == "isospectral" else "input",
+            }
+            for weight, group in zip(weights, case["param_groups"], strict=True)
+        ]
     )
     optimizer.load_state_dict(
         {"state": dict(enumerate(case["state"])), "param_groups": case["param_groups"]}

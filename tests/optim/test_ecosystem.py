@@ -226,3 +226,13 @@ def test_groups_can_serve_a_second_optimizer_and_be_joined_by_plain_ones():
         [*groups, {"params": nn.Linear(2, 2).parameters(), "manifold": "euclidean"}], lr=0.5
     )
     assert [group["lr"] for group in optimizer.param_groups] == [0.5] * 3
+
+
+def test_an_inherited_precision_goes_on_following_the_global_one():
+    torch.backends.fp32_precision = "tf32"
+    try:
+        geobis.project_(torch.randn(3, 3))
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    finally:
+        torch.backends.fp32_precision = "none"
+    assert torch.backends.cuda.matmul.fp32_precision == "none"

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import warnings
 
 import numpy as np
 import pytest
@@ -50,6 +51,8 @@ from tests.support import (
         ((6, 6), {"scores": "proxy", "blocks": "rows"}, "scores='proxy' is for"),
         ((6, 6), {"share_budget": True, "design": "partition"}, "share_budget=True does not fit"),
         ((6, 6), {"blocks": "rows", "design": "partition"}, "blocks='rows' does not fit"),
+        ((6, 6), {"blocks": "matchings", "design": "dense"}, "blocks='matchings' does not fit"),
+        ((8, 4096), {"manifold": "isospectral", "design": "bernoulli"}, "4096×4096 array"),
         ((6, 6), {"blocks": "factors"}, "blocks='factors' does not fit"),
         ((6, 6), {"blocks": "givens", "block_size": 2}, "block_size"),
         ((6, 6), {"side": "output"}, "side is for"),
@@ -72,6 +75,8 @@ def test_nonsense_is_refused_with_the_fix(shape, options, message):
     [
         (torch.ones(4, 4), {}, "parameter 0 of group 2 is not on.*project_"),
         (torch.ones(4), {}, "param_groups"),
+        (torch.eye(4), {"maximize": True, "weight_decay_scale": 2}, "maximize is an option of"),
+        (torch.eye(4), {"lr_scale": 1, "weight_decay_scale": 2, "seed": -1}, "seed=-1"),
         (torch.eye(4), {"budgett": 3}, "Did you mean 'budget'"),
         (torch.eye(4), {"manifold": "euclidean", "design": "dpp"}, "design does not fit"),
         (torch.eye(4).cfloat(), {"design": "bernoulli"}, "complex"),
@@ -104,7 +109,12 @@ def test_options_may_change_in_a_run_but_not_to_nonsense():
     train(model, optimizer, [0])
     assert optimizer.statistics()["square.weight/blocks"] == 5
     before = copy.deepcopy([model.state_dict(), dict(optimizer.state_dict()["state"])])
-    for key, value in (("budget", 999), ("manifold", "sphere"), ("lr", float("inf"))):
+    for key, value in (
+        ("budget", 999),
+        ("manifold", "sphere"),
+        ("lr", float("inf")),
+        ("params", []),
+    ):
         group = optimizer.param_groups[0]
         group[key], kept = value, group[key]
         with pytest.raises(ValueError, match=key):
@@ -185,3 +195,19 @@ def test_param_groups_refuses_before_it_projects(patterns, message):
 def test_the_cell_size_comes_from_the_slides_or_the_budget(options, size):
     (plan,) = geobis.SGD([nn.Parameter(torch.eye(100))], **options).param_groups[0]["plans"][0]
     assert (plan["design"], plan["cell_size"]) == ("partition", size)
+
+
+def test_param_groups_overrides_no_shape_and_guesses_none():
+    with pytest.raises(ValueError, match=r"weight is not on.*shape=\(3, 8, 8\)"):
+        geobis.Adam(geobis.param_groups(nn.Linear(8, 24), orthogonal="weight"), shape=(3, 8, 8))
+    with pytest.raises(ValueError, match=r"weight has shape.*group of your own"):
+        geobis.param_groups(nn.Bilinear(2, 2, 2), orthogonal="weight")
+
+
+def test_a_budget_too_small_for_the_rate_is_warned_of():
+    weight = nn.Parameter(torch.eye(256))
+    with pytest.warns(UserWarning, match="16 of 32640 blocks.*Raise budget"):
+        geobis.Adam([weight], design="bernoulli", budget=16)
+    with warnings.catch_warnings(action="error"):
+        geobis.Adam([weight], lr=1e-5, design="bernoulli", budget=16)
+        geobis.Adam([weight], design="bernoulli")

@@ -5,6 +5,7 @@ geobis loads neither Numba nor Triton.
 """
 
 import importlib
+import warnings
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -13,13 +14,26 @@ import torch
 from torch import Tensor
 
 
+def _triton_launches() -> bool:
+    # Triton needs a C compiler and a recent GPU, and finds out only when it launches.
+    try:
+        importlib.import_module("geobis.kernels.gpu").row_sizes(
+            torch.ones(1, 1, device="cuda", dtype=torch.float32)
+        )
+    except Exception as error:
+        message = f"geobis uses plain PyTorch on CUDA, which is slower. Triton failed: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return False
+    return True
+
+
 @cache
 def _select(device_type: str, dtype: torch.dtype) -> Any:
     name = "reference"
     if device_type == "cpu" and dtype in (torch.float32, torch.float64):
         name = "cpu"
     elif device_type == "cuda" and dtype == torch.float32 and find_spec("triton"):
-        name = "gpu"
+        name = "gpu" if _triton_launches() else name
     return importlib.import_module(f"geobis.kernels.{name}")
 
 

@@ -32,4 +32,7 @@ def full_precision(device_type: str) -> Iterator[None]:
             _holders -= 1
             while _lowered and not _holders:
                 settings, precision = _lowered.pop()
-                settings.fp32_precision = precision
+                # A value that was only inherited must go on following the global setting.
+                settings.fp32_precision = "none"
+                if settings.fp32_precision != precision:
+                    settings.fp32_precision = precision

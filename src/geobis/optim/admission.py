@@ -1,5 +1,6 @@
 """Checking a parameter group, and recording in it how its parameters will be stepped."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -51,8 +52,27 @@ def admit(group: Group, position: int, defaults: Group) -> None:
             check_on_manifold(parameter, name, group)
 
 
+def warn_of_saturation(group: Group) -> None:
+    """Warn if Adam, whose generator has entries of about 1, would turn drawn planes too far."""
+    for tracks in make_tracks([group]).values():
+        for plan, (_, rows, columns) in ((track.plan, track.layout.oriented) for track in tracks):
+            if plan.blocks != "givens" or plan.budget == "scheduled" or rows < 2:
+                continue
+            count = plan.split.count_blocks(rows, columns)
+            drawn = count_blocks(plan.budget, count)
+            if drawn < count and float(group["lr"]) * count / drawn > 1:
+                warnings.warn(
+                    f"Drawing {drawn} of {count} blocks at lr={group['lr']} turns each drawn "
+                    "plane by more than a radian, so the mean step falls short. "
+                    "Raise budget or lower lr.",
+                    stacklevel=1,
+                )
+
+
 def replan(group: Group, position: int) -> bool:
     """Plan the group again if the user has changed an option, and say whether they had."""
+    if len(group["params"]) != len(group["plans"]):
+        raise ValueError("params cannot change in a run. Add parameters with add_param_group.")
     planned = group["planned_options"]
     if all(group[key] == value for key, value in planned.items()):
         return False

@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from geobis.geometry.layout import working_type
+from geobis.optim.admission import PERMANENT
+from geobis.optim.options import plain
 
 # It is kept in each group, the only part of a state that every checkpoint format preserves.
 FORMAT_VERSION = 1
@@ -41,6 +43,13 @@ def check_saved(
             f"state_dict has groups of {theirs} parameters, and this optimizer of {ours}. "
             "Build the groups as they were when it was saved."
         )
+    for group, stored in zip(groups, saved["param_groups"], strict=True):
+        for key in PERMANENT:
+            if plain(stored[key]) != group[key]:
+                raise ValueError(
+                    f"state_dict was saved with {key}={stored[key]!r}, and this optimizer has "
+                    f"{key}={group[key]!r}. Build the groups as they were when it was saved."
+                )
     entries = [
         (parameter, tuple(shape), saved["state"].get(key, {}))
         for group, stored in zip(groups, saved["param_groups"], strict=True)

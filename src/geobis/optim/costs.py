@@ -41,8 +41,14 @@ def measure_costs(
         raise ValueError("optimizer has no water-filled group. Build it with design='bernoulli'.")
     if not isinstance(repeats, int) or repeats < 1:
         raise ValueError(f"repeats={repeats!r} is not valid. Give an int of at least 1.")
-    most = max(2, min(_largest_budget(group) for group in groups))
-    dense = {key: DEFAULTS[key] for key in ("budget", "scores", "share_budget", "block_size")}
+    most = min(_largest_budget(group) for group in groups)
+    if most < 2:
+        raise ValueError(
+            "optimizer has a matrix with too few blocks to time. Put it in a dense group."
+        )
+    dense = {
+        key: DEFAULTS[key] for key in ("budget", "scores", "share_budget", "blocks", "block_size")
+    }
     settings = [{"budget": 1}, {"budget": most}, {**dense, "design": "dense"}]
 
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]

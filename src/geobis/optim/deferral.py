@@ -28,7 +28,9 @@ def obeys_flag(
     if gradient is None or gradient.is_sparse or is_sharded(parameter):
         return False
     if not tracks:
-        return parameter.stride() == gradient.stride()
+        # Only the fused Adam takes the flag, and it needs a weight with no gaps, like its gradient.
+        gapless = torch.empty_like(parameter, device="meta").stride()
+        return parameter.stride() == gradient.stride() == gapless
     return all(_track_obeys(track, rule, group) for track in tracks)
 
 

@@ -90,7 +90,7 @@ def param_groups(model: nn.Module, **patterns: str | Iterable[str]) -> list[dict
 
     Examples:
         >>> groups = param_groups(nn.GRU(4, 8, bias=False), orthogonal=["weight_hh*"])
-        >>> [(group["manifold"], group["names"], group["shape"]) for group in groups]
+        >>> [(group["manifold"], group["names"], group.get("shape")) for group in groups]
         [('orthogonal', ['weight_hh_l0'], (3, 8, 8)), ('euclidean', ['weight_ih_l0'], None)]
     """
     if not isinstance(model, nn.Module):
@@ -102,6 +102,11 @@ def param_groups(model: nn.Module, **patterns: str | Iterable[str]) -> list[dict
         manifold = manifolds.get(parameter, "euclidean")
         shape = None if manifold == "euclidean" else shapes[parameter]
         members[manifold, shape].append(parameter)
+        if parameter.ndim > 2 and shape is None and manifold != "euclidean":
+            raise ValueError(
+                f"{name} has shape {tuple(parameter.shape)}, which could be one matrix or a batch. "
+                "Put it in a group of your own, with the option shape, after geobis.project_."
+            )
         with about(name):
             if not parameter.is_meta and not is_on_manifold(parameter, manifold, shape):
                 if not parameter.isfinite().all():
@@ -111,7 +116,8 @@ def param_groups(model: nn.Module, **patterns: str | Iterable[str]) -> list[dict
         project_(parameter, manifolds[parameter], shapes[parameter])
         _logger.info("Projected %s onto manifold %r.", names[parameter][0], manifolds[parameter])
     groups = [
-        {"params": held, "names": [names[p][0] for p in held], "manifold": manifold, "shape": shape}
+        {"params": held, "names": [names[p][0] for p in held], "manifold": manifold}
+        | ({"shape": shape} if shape else {})
         for (manifold, shape), held in members.items()
     ]
     return sorted(groups, key=lambda group: group["manifold"] == "euclidean")

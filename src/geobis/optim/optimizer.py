@@ -8,16 +8,28 @@ import torch
 from torch import Tensor
 
 from geobis.kernels.precision import full_precision
-from geobis.optim.admission import Group, admit, check_on_manifold, make_tracks, names_in, replan
+from geobis.optim.admission import (
+    Group,
+    admit,
+    check_on_manifold,
+    make_tracks,
+    names_in,
+    replan,
+    warn_of_saturation,
+)
 from geobis.optim.checkpoints import FORMAT_VERSION, check_saved, restore_value
 from geobis.optim.deferral import Verdict, obeys_flag
 from geobis.optim.driver import step_constrained, step_euclidean
 from geobis.optim.options import DEFAULTS, check_group_keys, check_keywords, plain
 from geobis.optim.rules import Rule
-from geobis.optim.screening import LARGEST_GRADIENT, Screening, screen
+from geobis.optim.screening import LARGEST_GRADIENT, Screening, free_width, screen
 from geobis.optim.tracks import Track
 
 Active = list[tuple[Group, Rule, list[Tensor]]]
+
+
+def _culprits(parameters: list[Tensor], peaks: list[float]) -> list[Tensor]:
+    return [p for p, peak in zip(parameters, peaks, strict=True) if not peak < LARGEST_GRADIENT]
 
 
 class ManifoldOptimizer(torch.optim.Optimizer):
@@ -47,8 +59,10 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         super().add_param_group(dict(param_group))
         group = self.param_groups.pop()
         group.update({key: plain(group[key]) for key in self.defaults})
-        self._rule(group)
+        rule = self._rule(group)
         admit(group, len(self.param_groups), self.defaults)
+        if rule.adaptive:
+            warn_of_saturation(group)
         shapes = [tuple(parameter.shape) for parameter in group["params"]]
         group.update(format_version=FORMAT_VERSION, optimizer=self._kind, parameter_shapes=shapes)
         self.param_groups.append(group)
@@ -94,11 +108,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         """Measure the gradients. None if the step is to be skipped."""
         parameters = [parameter for _, _, members in active for parameter in members]
         widths = [
-            tracks[0].layout.columns
-            if (tracks := self._tracks[p])
-            else p.shape[-1]
-            if p.ndim
-            else 1
+            tracks[0].layout.columns if (tracks := self._tracks[p]) else free_width(p)
             for p in parameters
         ]
         found, peaks = screen([parameter.grad for parameter in parameters], widths)
@@ -111,7 +121,10 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             self._verdict = Verdict(parameters, peaks)
             return Screening(sizes, LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all())
         listed = peaks.tolist()
-        return None if self._refuses(parameters, listed) else Screening(sizes, max(listed), None)
+        if bad := _culprits(parameters, listed):
+            self._warn(bad)
+            return None
+        return Screening(sizes, max(listed), None)
 
     def _step_group(
         self, group: Group, rule: Rule, parameters: list[Tensor], screening: Screening
@@ -130,27 +143,25 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             for parameter, name in zip(group["params"], names_in(group, position), strict=True)
         }
 
-    def _refuses(self, parameters: list[Tensor], peaks: list[float]) -> bool:
-        """Warn, and say so, if a gradient is bad."""
-        bad = [p for p, peak in zip(parameters, peaks, strict=True) if not peak < LARGEST_GRADIENT]
-        if bad:
-            listed = ", ".join(map(self._names().__getitem__, bad[:8]))
-            more = f" and {len(bad) - 8} more" if len(bad) > 8 else ""
-            warnings.warn(
-                f"geobis skipped a step: the gradient of {listed}{more} is NaN, infinite or about "
-                "to overflow. Weights and optimizer state are unchanged.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
-        return bool(bad)
+    def _warn(self, bad: list[Tensor]) -> None:
+        listed = ", ".join(map(self._names().__getitem__, bad[:8]))
+        more = f" and {len(bad) - 8} more" if len(bad) > 8 else ""
+        warnings.warn(
+            f"geobis skipped a step: the gradient of {listed}{more} is NaN, infinite or about "
+            "to overflow. Weights and optimizer state are unchanged.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
 
     def _settle(self) -> None:
         """Learn whether the device skipped the last step, and if so take back its step counts."""
         verdict, self._verdict = self._verdict, None
-        if verdict is not None and self._refuses(verdict.parameters, verdict.peaks()):
+        if verdict is not None and (bad := _culprits(verdict.parameters, verdict.peaks())):
             for parameter in verdict.parameters:
                 if self._tracks[parameter]:
                     self.state[parameter]["step"] -= 1
+            # Last, since the user may have made this warning an error.
+            self._warn(bad)
 
     def statistics(self) -> dict[str, float]:
         """Plain numbers about the last step, for the groups with `statistics=True`.

@@ -62,6 +62,8 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "scores": ("exact", "proxy"),
     "statistics": (False, True),
 }
+# Ignoring these would silently train something else.
+_UNSUPPORTED = ("maximize", "nesterov", "amsgrad", "dampening")
 
 
 def suggestion(word: object, known: Iterable[object], cutoff: float = 0.6) -> str:
@@ -89,7 +91,10 @@ def check_keywords(options: Mapping[str, object], known: Iterable[str]) -> None:
 def check_group_keys(group: Mapping[str, object], known: Iterable[str]) -> None:
     """Refuse a key that looks like a mistyped option. Groups may carry other keys of any name."""
     for key in group:
-        if key not in known and (hint := suggestion(key, known, cutoff=0.8)):
+        if key in _UNSUPPORTED and group[key]:
+            raise ValueError(f"{key} is an option of torch.optim that geobis lacks. Leave it out.")
+        longer = any(str(key).startswith(f"{option}_") for option in known)
+        if key not in known and not longer and (hint := suggestion(key, known, cutoff=0.8)):
             raise ValueError(f"The group's key {key!r} is not an option.{hint}")
 
 

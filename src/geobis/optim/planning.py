@@ -73,11 +73,6 @@ def make_plans(parameter: Tensor, group: Mapping[str, Any]) -> list[Plan]:
 _FOR_COMPLEX = [DESIGNS[name] for name in ("dense", "partition", "matching")]
 
 
-def _is_large_and_thin(geometry: Geometry, rows: int, columns: int) -> bool:
-    """Whether a rows×rows array would dwarf the matrix, and can be avoided."""
-    return "rows" in geometry.block_kinds and rows > max(256, 4 * columns)
-
-
 def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
     _, rows, columns = layout.oriented
     retraction = geometry.retractions[0] if group["retraction"] == "auto" else group["retraction"]
@@ -154,7 +149,7 @@ def _check_combination(geometry: Geometry, design: str, group: Mapping[str, Any]
         ("floor", group["floor"], chosen.water_filled, filled),
         ("share_budget", group["share_budget"], chosen.water_filled, filled),
         ("block_size", group["block_size"] > 1, drawing, sampled),
-        ("blocks", group["blocks"] not in ("auto", "givens"), not chosen.partitions, sampled),
+        ("blocks", group["blocks"] not in ("auto", "givens"), drawing, sampled),
     ):
         if given and not fits:
             raise ValueError(
@@ -172,11 +167,9 @@ def _choose_blocks(
     geometry: Geometry, layout: Layout, design: str, retraction: str, group: Mapping[str, Any]
 ) -> str:
     _, rows, columns = layout.oriented
-    kinds, thin, proxy = (
-        geometry.block_kinds,
-        _is_large_and_thin(geometry, rows, columns),
-        group["scores"],
-    )
+    kinds, proxy = geometry.block_kinds, group["scores"] == "proxy"
+    # Then a rows×rows array would dwarf the matrix.
+    thin = rows > max(256, 4 * columns)
     if design == "dense":
         # All blocks sum to the same step, so take the cheapest form. A square matrix is rotated
         # whole, but the QR retraction is that of X + U, not that of the rotation.
@@ -186,20 +179,20 @@ def _choose_blocks(
     blocks = group["blocks"]
     if blocks != "auto":
         blocks = _OTHER_AXIS.get(blocks, blocks) if layout.transposed else blocks
-    elif DESIGNS[design].partitions or proxy == "proxy" or "givens" not in kinds:
+    elif DESIGNS[design].partitions or proxy or not {"givens", "rows"} <= set(kinds):
         blocks = kinds[0]
     else:
-        blocks = "rows" if thin or (group["block_size"] > 1 and "rows" in kinds) else "givens"
+        blocks = "rows" if thin or group["block_size"] > 1 else "givens"
 
     if blocks in PAIR_BLOCKS and thin and (DESIGNS[design].scored or blocks == "matchings"):
         raise ValueError(
             f"scoring the pairs of a {layout.rows}×{layout.columns} matrix takes a {rows}×{rows} "
-            "array. Use design='dense' or 'partition', or blocks='rows' or 'columns' with "
-            "design='bernoulli' and exact scores."
+            "array. Use design='partition' or 'uniform'; or, on manifold='orthogonal', "
+            "blocks='rows' or 'columns' with exact scores."
         )
     if blocks in PAIR_BLOCKS and group["block_size"] > 1:
         raise ValueError(f"block_size groups rows or columns, not {blocks}. Leave it out.")
-    if blocks not in PAIR_BLOCKS and proxy == "proxy":
+    if blocks not in PAIR_BLOCKS and proxy:
         raise ValueError(
             "scores='proxy' is for blocks='givens' or 'matchings'. "
             "Other blocks have cheap exact scores: leave it out."

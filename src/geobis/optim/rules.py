@@ -124,6 +124,10 @@ class AdamRule(Rule):
             if "step" not in state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
                 state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in "12")
+            for key in ("exp_avg", "exp_avg_sq"):
+                # A loaded state may come from a model that was stored otherwise.
+                if state[key].stride() != weight.stride():
+                    state[key] = torch.empty_like(weight).copy_(state[key])
         weights = [local_part(weight) for weight in weights]
         gradients = [gradient.to_dense() for gradient in gradients]
         means = [local_part(state["exp_avg"]) for state in states]

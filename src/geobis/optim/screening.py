@@ -25,6 +25,12 @@ class Screening(NamedTuple):
     healthy: Tensor | None
 
 
+def free_width(parameter: Tensor) -> int:
+    """A width at which to measure an unconstrained gradient: rows that are not too short."""
+    row = math.prod(parameter.shape[1:])
+    return row if row >= 64 else parameter.numel()
+
+
 def _row_sizes(gradient: Tensor, width: int) -> Tensor:
     values = gradient.coalesce().values() if gradient.is_sparse else local_part(gradient)
     if not values.numel() or values.numel() % width:

@@ -15,6 +15,8 @@ LARGEST_CELL = 64
 # Columns in one tile, and in one program.
 TILE = 64
 SPAN = 512
+# A third stage of prefetching would overrun the 99 KiB of shared memory of smaller GPUs.
+STAGES = 2
 
 
 @triton.jit
@@ -151,9 +153,9 @@ def step_cells(step: CellStep, cells: int) -> None:
 
     partial = point.new_empty(*grid, size, size)
     operands = point, step.momentum, gradient, order, partial, healthy, decay, gain
-    products[grid](*operands, *sizes, step.update is not None, size, TILE, SPAN)
+    products[grid](*operands, *sizes, step.update is not None, size, TILE, SPAN, num_stages=STAGES)
     product = partial.sum(1)
     scale = step.scale.spread.contiguous(), step.scale.lengths.contiguous()
     limits = step.scale.offset, GENERATOR_CAP
     cayley[grid[:1]](product, order, *scale, step_sizes, *limits, height, cells, size)
-    update[grid](point, product, order, healthy, *sizes, size, TILE, SPAN)
+    update[grid](point, product, order, healthy, *sizes, size, TILE, SPAN, num_stages=STAGES)
