@@ -23,9 +23,10 @@ def step_operations(size: int, cell_size: int) -> float:
     """For each of d/s cells: G·Xᵀ (2s²d), Cayley's map, and its product with X (2s²d).
 
     The exact step has one cell. The map is a Gauss–Jordan inverse (2s³) for a small cell, and an
-    LU solve (8s³/3) for a large one.
+    LU solve (8s³/3) for a large one. A single large cell is solved against X itself, so that only
+    the factorisation (2s³/3) is extra.
     """
-    solve = 2 if cell_size <= LARGEST_SMALL_CELL else 8 / 3
+    solve = 2 if cell_size <= LARGEST_SMALL_CELL else 2 / 3 if cell_size == size else 8 / 3
     return 4 * size**2 * cell_size + solve * size * cell_size**2
 
 
