@@ -7,6 +7,7 @@ from benchmarks import defaults, designs, drift, finetune, mnist, steps
 
 BENCHMARKS = {
     "mnist": mnist.main,
+    "budgets": mnist.budgets,
     "steps": steps.main,
     "defaults": defaults.main,
     "drift": drift.main,

@@ -11,8 +11,8 @@ from benchmarks.page import figure, publish, table
 from benchmarks.racing import climb
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "finetune_language_model.py"
-SECONDS = 45
-TUNING_STEPS = 16
+SECONDS = 30
+TUNING_STEPS = 12
 GUESSES = {"isospectral": 2e-4, "oft": 2e-3, "lora": 2e-3, "adam": 4e-4}
 
 
@@ -27,7 +27,7 @@ def _run(folder: Path, method: str, lr: float, *flags: str) -> dict[str, float]:
 
 def _short_run(folder: Path, method: str, lr: float, best: float) -> float:
     # A stride of its own puts all but the first of these windows outside the final test's.
-    flags = f"--steps={TUNING_STEPS}", "--test-windows=11"
+    flags = f"--steps={TUNING_STEPS}", "--test-windows=7"
     return round(_run(folder, method, lr, *flags)["perplexity"], 2)
 
 

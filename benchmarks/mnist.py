@@ -109,9 +109,14 @@ def _plot(standings: dict[str, Standing]) -> None:
 
 
 def main(data_dir: Path | None) -> None:
-    standings = race("mnist", sides(data_dir), MOST_STEPS)
-    sweep = {name: standings.pop(name) for name in [*SWEEP, SCHEDULED]}
-    best = min(SWEEP, key=lambda name: sweep[name].middle.seconds)
+    optimizers = [side for side in sides(data_dir) if side.name not in (*SWEEP, SCHEDULED)]
+    standings = race("mnist", optimizers, MOST_STEPS)
     publish("mnist", _table(standings, OURS, "Against geobis"))
-    publish("budgets", _table(sweep, best, "Against the best fixed"))
     _plot(standings)
+
+
+def budgets(data_dir: Path | None) -> None:
+    sweep = [side for side in sides(data_dir) if side.name in (*SWEEP, SCHEDULED)]
+    standings = race("mnist", sweep, MOST_STEPS)
+    best = min(SWEEP, key=lambda name: standings[name].middle.seconds)
+    publish("budgets", _table(standings, best, "Against the best fixed"))

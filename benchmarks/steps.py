@@ -65,15 +65,17 @@ def milliseconds(
     return {name: median(bursts) for name, bursts in times.items()}
 
 
-def whole_cycle(step: Any, device: str = "cpu") -> float:
-    """The mean milliseconds of a geobis step, over a cycle with exactly one correction of drift."""
-    interval = step.__self__.param_groups[0]["plans"][0][0]["correction_interval"]
+def correction_each(step: Any, device: str) -> float:
+    """A geobis step that corrects the drift, in milliseconds, over the steps between two such."""
+    optimizer = step.__self__
+    (plan,) = optimizer.param_groups[0]["plans"][0]
+    (state,) = optimizer.state.values()
+    state["step"] = plan["correction_interval"] - 1
     begin = time.perf_counter()
-    for _ in range(interval):
-        step()
+    step()
     if device == "cuda":
         torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - begin) / interval
+    return 1e3 * (time.perf_counter() - begin) / plan["correction_interval"]
 
 
 def by_size(device: str) -> dict[str, list[float]]:
@@ -88,10 +90,10 @@ def by_size(device: str) -> dict[str, list[float]]:
         steps = {
             name: stepper(build, (size, size), device=device) for name, build in builders.items()
         }
-        times = milliseconds(steps, device=device)
-        if size >= 1024:
-            # A burst is too short to meet a correction at these sizes.
-            times["geobis.Adam"] = whole_cycle(steps["geobis.Adam"], device)
+        times = milliseconds(steps, 0.7, device)
+        if size > 1024:
+            # The bursts are too short to meet a correction at these sizes.
+            times["geobis.Adam"] += correction_each(steps["geobis.Adam"], device)
         for name, value in times.items():
             curves[name].append(value)
     return curves
@@ -131,9 +133,8 @@ def _sampled_table(device: str) -> str:
     rows = []
     for name, options in variants.items():
         step = stepper(partial(geobis.Adam, **options), (1024, 1024), device=device)
-        step()
-        product = milliseconds({"": lambda: left @ right}, 0.1, device)[""]
-        cost = whole_cycle(step, device)
+        cost, product = milliseconds({name: step, "": lambda: left @ right}, 0.2, device).values()
+        cost += correction_each(step, device)
         rows.append([name, figure(cost), figure(cost / product)])
     return table(["Adam step at d = 1024", "ms", "Products"], rows)
 

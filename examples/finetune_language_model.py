@@ -70,7 +70,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("test_text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--method", choices=RATES, default="isospectral")
-    parser.add_argument("--lr", type=float, help="by default, the method's tuned rate")
+    parser.add_argument("--lr", type=float, help="by default, a first guess for the method")
     parser.add_argument("--steps", type=int, default=100, help="the most steps")
     parser.add_argument("--seconds", type=float, default=math.inf, help="the most training time")
     parser.add_argument("--test-windows", type=int, default=32, help=f"of {LENGTH} tokens each")
