@@ -44,7 +44,8 @@ def check_saved(
             "Build the groups as they were when it was saved."
         )
     for group, stored in zip(groups, saved["param_groups"], strict=True):
-        for key in PERMANENT:
+        # A Euclidean group only inherits the other options.
+        for key in ("manifold",) if group["manifold"] == "euclidean" else PERMANENT:
             if plain(stored[key]) != group[key]:
                 raise ValueError(
                     f"state_dict was saved with {key}={stored[key]!r}, and this optimizer has "
