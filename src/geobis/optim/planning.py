@@ -107,7 +107,7 @@ def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
         # A correction costs one product of the full size. Steps that cost less earn it later.
         cheap = blocks in PAIR_BLOCKS and (proxy or not DESIGNS[design].scored)
         reach = cell_size if DESIGNS[design].partitions or design == "dense" else CELL_SIZE
-        interval = CELL_SIZE * columns // max(reach, CELL_SIZE) if cheap else 0
+        interval = CELL_SIZE * columns // max(reach, CELL_SIZE // 2) if cheap else 0
         interval = max(interval, SHORTEST_CORRECTION_INTERVAL)
     sizes = (group["block_size"], retraction, budget, floor, cell_size, proxy, interval)
     return Plan(layout.transposed, design, blocks, *sizes)
