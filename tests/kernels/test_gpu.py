@@ -44,7 +44,7 @@ def test_in_the_interpreter():
         (
             "cells",
             "products",
-            "*fp32 *fp32 *fp32 *i64 *fp32 *i1 fp32 fp32 i32 i32 i32",
+            "*fp32 *fp32 *fp32 *i64 *fp32 *i1 *fp32 fp32 fp32 fp32 i32 i32 i32",
             [True, 64, 64, 512],
         ),
         ("cells", "cayley", "*fp32 *i64 *fp32 *fp32 *fp64 fp32 fp32 i32 i32", [32]),
@@ -158,12 +158,13 @@ class TestWholeSteps:
     def test_follow_the_cpu_and_never_wait(self, monkeypatch, optimizer, options):
         expected, on_cpu = self.start(optimizer, options, "cpu")
         start = expected.weight.detach().clone()
-        for step in range(3):
+        # The eighth step measures Adam's noise.
+        for step in range(9):
             self.backward(expected, step)
             on_cpu.step()
         self.use_gpu_kernels(monkeypatch)
         model, stepper = self.start(optimizer, options, DEVICE)
-        for step in range(3):
+        for step in range(9):
             self.backward(model, step)
             with NoWaiting():
                 stepper.step()
@@ -177,7 +178,7 @@ class TestWholeSteps:
         model, stepper = self.start(optimizer, options, DEVICE)
         self.backward(model, 0)
         stepper.step()
-        # The next step would correct the drift.
+        # The next step would correct the drift, and measure Adam's noise.
         stepper.state[model.weight]["step"] = 63
         before = copy.deepcopy([model.state_dict(), stepper.state_dict()])
         model.weight.grad[2, 3] = math.nan

@@ -80,13 +80,25 @@ class Twins:
         reference.rotate_pairs(twin, *self.in_order(first, second, angles, rows))
         assert_close(point, twin)
 
-    @pytest.mark.parametrize("updating", [False, True])
+    @pytest.mark.parametrize("shape", SHAPES)
+    def test_momentum(self, kernels, like, shape):
+        momentum, gradient = (self.random(like, *shape) for _ in "12")
+        pace = torch.rand(shape[0]).to(like)
+        followed = 0.75 * momentum + 0.5 * gradient
+        stored = 1.25 * momentum + pace[:, None, None] * (followed - 1.25 * momentum)
+        for module in (kernels, reference):
+            own = momentum.clone()
+            update = MomentumUpdate(gradient, 0.75, 0.5, pace, 1.25)
+            assert_close((module.update_momentum(own, update, None), own), (followed, stored))
+
+    @pytest.mark.parametrize("pace", [None, 1.0, 0.0, "each"])
     @pytest.mark.parametrize(("shape", "cells"), list(zip(SHAPES, [1, 4, 2, 1, 2], strict=True)))
-    def test_cell_step(self, kernels, like, shape, cells, updating):
+    def test_cell_step(self, kernels, like, shape, cells, pace):
         count, rows, columns = shape
         point, momentum, gradient = (self.random(like, *shape) / columns**0.5 for _ in "123")
         order, scale = reference.random_orders(1, count, rows, like), self.scale(like, count, rows)
-        update = MomentumUpdate(gradient, 0.75, 0.5) if updating else None
+        pace = torch.rand(count).to(like) if pace == "each" else pace
+        update = None if pace is None else MomentumUpdate(gradient, 0.75, 0.5, pace, 1.25)
         weights = torch.arange(1.0, count + 1, dtype=torch.float64, device=like.device)
         results = []
         for module in (kernels, reference):

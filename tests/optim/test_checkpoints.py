@@ -163,3 +163,19 @@ def test_format_1_still_loads_and_continues(case):
         weight.grad = torch.arange(weight.numel()).sin().view_as(weight).to(weight.dtype)
     optimizer.step()
     assert_close([weight.detach() for weight in weights], case["next_weights"])
+    groups = optimizer.state_dict()["param_groups"]
+    assert {group["format_version"] for group in groups} == {2}
+    assert all(group.get("memory", 0) == 0 for group in groups)
+
+
+def test_an_optimizer_pickled_in_format_1_goes_on_and_takes_new_groups():
+    old, expected = build(memory=0.0), build(memory=0.0)
+    for group in (old[1].defaults, *old[1].param_groups):
+        del group["memory"]
+    for group in old[1].param_groups:
+        group["format_version"] = 1
+    loaded, expected = pickle.loads(pickle.dumps([old, expected]))
+    for _, optimizer in (loaded, expected):
+        optimizer.add_param_group({"params": [nn.Parameter(torch.eye(3))]})
+    assert_identical(train(*loaded, range(20)), train(*expected, range(20)))
+    assert_identical(loaded[1], expected[1])

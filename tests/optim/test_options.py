@@ -58,7 +58,7 @@ from tests.support import (
         ((6, 6), {"side": "output"}, "side is for"),
         ((6, 6), {"manifold": "grassmann"}, "whole space"),
         ((6, 6), {"manifold": "sphere", "design": "partition"}, "does not fit manifold='sphere'"),
-        ((6, 6), {"manifold": "lorentz", "retraction": "qr"}, r"\['exp'\]"),
+        ((6, 6), {"manifold": "lorentz", "retraction": "qr"}, r"\['auto', 'exp'\]"),
         ((40, 40), {"design": "dpp", "budget": 200}, "at most 128"),
         ((4096, 8), {"design": "bernoulli", "blocks": "givens"}, "4096×4096 array"),
         ((4096, 8), {"design": "weighted-partition"}, "4096×4096 array"),

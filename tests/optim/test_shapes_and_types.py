@@ -142,5 +142,5 @@ def test_the_default_step_forms_no_generator_and_keeps_less_state_than_adam():
         sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1.1 * weight.nbytes
     )
     assert (
-        sum(torch.as_tensor(value).numel() for value in optimizer.state[weight].values()) == 40201
+        sum(torch.as_tensor(value).numel() for value in optimizer.state[weight].values()) == 40202
     )

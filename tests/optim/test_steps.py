@@ -19,6 +19,7 @@ from tests.support import (
     assert_identical,
     assert_mean,
     directions,
+    orthogonality_error,
     orthonormal,
     riemannian_gradient,
 )
@@ -131,6 +132,18 @@ def test_the_cayley_step_is_the_dense_formula(shape, dtype):
     assert_close(after(start, [gradient], lr=0.3, design="dense"), expected)
 
 
+@pytest.mark.parametrize("lr", [0, 1e-4, 0.1, 1.0, 30.0])
+@pytest.mark.parametrize("rank", [1, 20])
+def test_a_long_matrix_takes_the_qr_step_however_far(rank, lr):
+    start = orthonormal(200, 20)
+    gradient = torch.randn(200, rank).double() @ torch.randn(rank, 20).double()
+    gradient *= 15 / gradient.norm()
+    factor, triangle = torch.linalg.qr(start - lr * riemannian_gradient(start, gradient))
+    ours = after(start.float(), [gradient.float()], lr=lr)
+    assert_close(ours.double(), factor * triangle.diagonal().sign(), atol=2e-5, rtol=0)
+    assert orthogonality_error(ours) < 1e-6
+
+
 @pytest.mark.parametrize("retraction", RETRACTIONS)
 def test_a_single_rotation_turns_as_its_retraction_does(retraction):
     start, gradient = problem(2, 2)
@@ -192,7 +205,7 @@ def test_the_fused_step_of_many_parameters_is_the_composed_step(monkeypatch, des
         stepper = optimizer(
             weights, 0.01, 0.9 if optimizer is geobis.SGD else (0.8, 0.9), design=design
         )
-        for step in range(4):
+        for step in range(18):
             for index, weight in enumerate(weights):
                 weight.grad = None if index == step else torch.randn_like(weight)
             stepper.step()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from geobis.kernels.operands import widen
-from geobis.kernels.rotations import identity_like, orthonormal_factor, polar_factor
+from geobis.kernels.rotations import identity_like, polar_factor
 
 
 def _cayley(point: Tensor, tangent: Tensor) -> Tensor:
@@ -39,9 +39,23 @@ def _exponential(point: Tensor, tangent: Tensor) -> Tensor:
     return torch.cat([point, tangent / size], -1) @ (flow @ torch.linalg.matrix_exp(-along))
 
 
+def _qr(point: Tensor, tangent: Tensor) -> Tensor:
+    """Q of X + U, from a Cholesky factor of its Gram matrix I + UᴴU: two products in all."""
+    moved, identity = tangent.add_(point), identity_like(point)
+    for _ in range(2):
+        gram = moved.mH @ moved
+        triangle = torch.linalg.cholesky_ex(gram, upper=True).L
+        change = torch.linalg.solve_triangular(triangle, identity - triangle, upper=True)
+        moved = torch.baddbmm(moved, moved, change)
+        # Rounding errors grow with the Gram matrix's norm. A second pass removes them.
+        if gram.abs().sum(-1).max() < 4:
+            break
+    return moved
+
+
 RETRACTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "cayley": _cayley,
     "exp": _exponential,
-    "qr": lambda point, tangent: orthonormal_factor(point + tangent),
+    "qr": _qr,
     "polar": lambda point, tangent: polar_factor(point + tangent),
 }

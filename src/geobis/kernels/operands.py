@@ -20,19 +20,25 @@ class Scale(NamedTuple):
 
 
 class MomentumUpdate(NamedTuple):
-    """momentum ← decay·momentum + gain·gradient."""
+    """The step follows decay·momentum + gain·gradient, and the momentum moves towards that.
+
+    It becomes lerp(growth·momentum, what is followed, pace), with a `pace` for all matrices or for
+    each. At a pace of 1 this is the usual momentum.
+    """
 
     gradient: Tensor
     decay: float
     gain: float
+    pace: float | Tensor = 1.0
+    growth: float = 1.0
 
 
 class CellStep(NamedTuple):
     """One partition step of a batch of matrices, in place.
 
     `order` lists each matrix's rows; with c cells, cell k is `order[:, k·d//c : (k+1)·d//c]`.
-    `weight` is the sampling weight of a pair, for all matrices or for each. `update`, if given, is
-    applied to the momentum first. If `healthy` is given and false, nothing changes.
+    `weight` is the sampling weight of a pair, for all matrices or for each. Without an `update`
+    the step follows `momentum` as it is. If `healthy` is given and false, nothing changes.
     """
 
     point: Tensor

@@ -56,11 +56,18 @@ def transpose(source: Tensor, target: Tensor) -> None:
     target.copy_(source.mT)
 
 
-def update_momentum(momentum: Tensor, update: MomentumUpdate, healthy: Tensor | None) -> None:
-    """Apply the update in place, unless `healthy` is false."""
-    result = momentum if healthy is None else momentum.clone()
-    result.mul_(update.decay).add_(update.gradient, alpha=update.gain)
-    momentum.copy_(gated(healthy, result, momentum))
+def update_momentum(momentum: Tensor, update: MomentumUpdate, healthy: Tensor | None) -> Tensor:
+    """Apply the update in place, unless `healthy` is false, and return what the step follows."""
+    gradient, decay, gain, pace, growth = update
+    usual = isinstance(pace, float) and pace == 1
+    if usual and healthy is None:
+        return momentum.mul_(decay).add_(gradient, alpha=gain)
+    followed = stored = (momentum * decay).add_(gradient, alpha=gain)
+    if not usual:
+        weight = pace if isinstance(pace, float) else pace.view(-1, 1, 1).to(momentum.dtype)
+        stored = (momentum * growth).lerp_(followed, weight)
+    momentum.copy_(gated(healthy, stored, momentum))
+    return gated(healthy, followed, momentum)
 
 
 def denominators(scale: Scale) -> Tensor:
@@ -139,7 +146,7 @@ def step_cells(step: CellStep, cells: int, retraction: str) -> None:
     """Rotate each cell of rows by the retraction of its part of the generator."""
     point, momentum, (spread, lengths, offset) = step.point, step.momentum, step.scale
     if step.update is not None:
-        update_momentum(momentum, step.update, step.healthy)
+        momentum = update_momentum(momentum, step.update, step.healthy)
     if cells == 1:
         whole, scale = point[:, None], Scale(spread[:, None], lengths[:, None], offset)
         whole += _cell_increments(whole, momentum[:, None], scale, step, retraction) @ whole

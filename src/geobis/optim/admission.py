@@ -54,19 +54,17 @@ def admit(group: Group, position: int, defaults: Group) -> None:
 
 def warn_of_saturation(group: Group) -> None:
     """Warn if Adam, whose generator has entries of about 1, would turn drawn planes too far."""
-    for tracks in make_tracks([group]).values():
-        for plan, (_, rows, columns) in ((track.plan, track.layout.oriented) for track in tracks):
-            if plan.blocks != "givens" or plan.budget == "scheduled" or rows < 2:
-                continue
-            count = plan.split.count_blocks(rows, columns)
-            drawn = count_blocks(plan.budget, count)
-            if drawn < count and float(group["lr"]) * count / drawn > 1:
-                warnings.warn(
-                    f"Drawing {drawn} of {count} blocks at lr={group['lr']} turns each drawn "
-                    "plane by more than a radian, so the mean step falls short. "
-                    "Raise budget or lower lr.",
-                    stacklevel=1,
-                )
+    for track in tracks_of(group):
+        plan, count = track.plan, track.block_count
+        if plan.blocks != "givens" or plan.budget == "scheduled" or not count:
+            continue
+        drawn = count_blocks(plan.budget, count)
+        if drawn < count and float(group["lr"]) * count / drawn > 1:
+            warnings.warn(
+                f"Drawing {drawn} of {count} blocks at lr={group['lr']} turns each drawn plane by "
+                "more than a radian, so the mean step falls short. Raise budget or lower lr.",
+                stacklevel=1,
+            )
 
 
 def replan(group: Group, position: int) -> bool:
@@ -89,24 +87,25 @@ def _plan(group: Group, position: int) -> None:
     plans = []
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
         with about(name):
-            plans.append([] if group["manifold"] == "euclidean" else make_plans(parameter, group))
-    if group["share_budget"] and group["manifold"] != "euclidean":
-        _check_pool(group, plans)
-    group["plans"] = [[plan._asdict() for plan in sides] for sides in plans]
+            sides = [] if group["manifold"] == "euclidean" else make_plans(parameter, group)
+        plans.append([plan._asdict() for plan in sides])
+    if group["share_budget"]:
+        _check_pool([track for track in tracks_of({**group, "plans": plans}) if not track.side])
+    group["plans"] = plans
     group["planned_options"] = {key: group[key] for key in PLANNED}
 
 
-def _check_pool(group: Group, plans: list[list[Plan]]) -> None:
+def _check_pool(tracks: list[Track]) -> None:
     draws = 0
-    for parameter, (plan, *_) in zip(group["params"], plans, strict=True):
-        count, *sides = locate(parameter, group["manifold"], group["shape"])[1].oriented
-        if plan.design == "dense" or parameter.device != group["params"][0].device:
+    for track in tracks:
+        plan = track.plan
+        if plan.design == "dense" or track.parameter.device != tracks[0].parameter.device:
             raise ValueError(
                 "share_budget needs matrices with blocks to draw, all on one device. "
                 "Move the others to a group of their own."
             )
         if plan.budget != "scheduled":
-            draws += count * count_blocks(plan.budget, plan.split.count_blocks(*sides))
+            draws += track.layout.count * count_blocks(plan.budget, track.block_count)
         check_limit(plan.design, draws)
 
 
@@ -133,7 +132,13 @@ def make_tracks(groups: list[Group]) -> dict[Tensor, list[Track]]:
             for side, plan in enumerate(Plan(**fields) for fields in saved):
                 geometry, layout = locate(parameter, group["manifold"], group["shape"])
                 layout = layout._replace(transposed=plan.transposed)
+                last = side == len(saved) - 1
                 tracks[parameter].append(
-                    Track(parameter, name, index, side, geometry, layout, plan)
+                    Track(parameter, name, index, side, last, geometry, layout, plan)
                 )
     return tracks
+
+
+def tracks_of(group: Group) -> list[Track]:
+    """All the tracks of one group, to inspect. Their indices are not the optimizer's."""
+    return [track for sides in make_tracks([group]).values() for track in sides]

@@ -10,8 +10,22 @@ from geobis.optim.admission import PERMANENT
 from geobis.optim.options import plain
 
 # It is kept in each group, the only part of a state that every checkpoint format preserves.
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SHAPED_LIKE_THE_WEIGHT = ("momentum", "master", "momentum_buffer", "exp_avg", "exp_avg_sq")
+
+
+def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A state in today's format, from which a run goes on as it would have."""
+    result = {**saved, "param_groups": [dict(group) for group in saved.get("param_groups", ())]}
+    for group in result["param_groups"]:
+        if group.get("format_version") == 1:
+            group["format_version"] = 2
+            if group["optimizer"] == "Adam":
+                group["memory"] = 0.0
+                # A pickled optimizer also brings the defaults for later groups.
+                if "defaults" in saved:
+                    result["defaults"] = {**saved["defaults"], "memory": 0.0}
+    return result
 
 
 def check_saved(
@@ -27,7 +41,7 @@ def check_saved(
             )
         if version != FORMAT_VERSION:
             raise ValueError(
-                f"state_dict has format_version {version!r}, and this geobis reads version "
+                f"state_dict has format_version {version!r}, and this geobis reads up to "
                 f"{FORMAT_VERSION}. Upgrade geobis."
             )
         if group["optimizer"] != kind:

@@ -8,10 +8,9 @@ from collections.abc import Callable
 import torch
 
 from geobis.designs.catalogue import DESIGNS
-from geobis.geometry.constraints import locate
+from geobis.optim.admission import tracks_of
 from geobis.optim.optimizer import ManifoldOptimizer
 from geobis.optim.options import DEFAULTS
-from geobis.optim.planning import make_plans
 
 # The larger of the two budgets that are timed, as a share of the blocks.
 TIMED_SHARE = 0.2
@@ -88,16 +87,10 @@ def _water_fills(group: dict) -> bool:
 
 def _largest_budget(group: dict) -> int:
     budgets = []
-    for parameter in group["params"]:
-        layout = locate(parameter, group["manifold"], group["shape"])[1]
-        for plan in make_plans(parameter, group):
-            count = plan.split.count_blocks(
-                *layout._replace(transposed=plan.transposed).oriented[1:]
-            )
-            limit = DESIGNS[plan.design].limit or count * layout.count * len(group["params"])
-            budgets.append(
-                min(round(TIMED_SHARE * count), limit // layout.count // len(group["params"]))
-            )
+    for track in tracks_of(group):
+        budgets.append(round(TIMED_SHARE * track.block_count))
+        if limit := DESIGNS[track.plan.design].limit:
+            budgets.append(limit // track.layout.count // len(group["params"]))
     return min(budgets)
 
 

@@ -25,6 +25,7 @@ def step_constrained(
     for tracks, state in members:
         state["step"] = int(state.get("step", 0)) + 1
         refresh_master(tracks[0], state)
+        rule.prepare(tracks[0], state, screening.healthy)
     statistics = {}
     for side in range(len(members[0][0])):
         fusing: list[tuple[Track, State]] = []

@@ -4,16 +4,18 @@ It stands in for `geobis.optim.step` with Givens blocks and a uniform partition,
 and folds the momentum's update into the pass that rotates. The composed step is its oracle.
 """
 
+import importlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from geobis.designs.base import Allowance
 from geobis.designs.partitions import draw_partition, partition_weight
 from geobis.geometry.givens import Givens
+from geobis.geometry.layout import working_type
 from geobis.kernels import backend
 from geobis.kernels.operands import CellStep
 from geobis.kernels.reference import LARGEST_SMALL_CELL
@@ -49,69 +51,65 @@ def step(
     group: Mapping[str, Any],
 ) -> None:
     """Step tracks that `fits` accepts."""
-    alike = defaultdict(list)
+    seed, alike = group["seed"], defaultdict(list)
     for track, state in members:
-        parameter = track.parameter
+        parameter, gradient = track.parameter, track.parameter.grad
         on_cpu = parameter.is_cpu and not parameter.is_complex() and screening.healthy is None
         if not (on_cpu and group["manifold"] == "orthogonal" and has_small_cayley_cells(track)):
-            _step_anywhere(Work(track, state, rule.averaging, screening), rule, group["seed"])
+            _step_anywhere(Work(track, state, rule.averaging, screening), rule, seed)
             continue
-        gradient, sizes = parameter.grad, screening.sizes[parameter]
-        operands = [parameter, state.get("momentum") if rule.averaging else gradient, gradient]
-        if (
-            not track.plan.transposed
-            and not track.corrects_at(state["step"])
-            and (job := _job(track, state, operands, sizes, rule, group["seed"]))
-        ):
+        momentum = state.get("momentum") if rule.averaging else gradient
+        stored = parameter, momentum, gradient, screening.sizes[parameter]
+        in_place = not track.plan.transposed and not track.corrects_at(state["step"])
+        if in_place and (job := _job(track, state, stored, rule, seed)):
             alike[track.layout, track.plan, parameter.dtype].append((track, job))
-            continue
-        # What needs copies, new state or a correction goes alone, to keep the peak memory low.
-        work = Work(track, state, rule.averaging, screening)
-        if rule.adaptive:
-            work.roots()
-        job = _job(
-            track,
-            state,
-            [work.point, work.momentum, work.gradient],
-            work.sizes,
-            rule,
-            group["seed"],
-        )
-        if job is None:
-            raise RuntimeError(
-                f"{track.name} and its state differ in type or device. Build a new optimizer."
-            )
-        _step_on_cpu(track, [job], rule)
-        work.store(moved=True)
+        else:
+            # What needs copies, new state or a correction goes alone, to keep the peak memory low.
+            _step_alone(Work(track, state, rule.averaging, screening), rule, seed)
     for together in alike.values():
-        _step_on_cpu(together[0][0], [job for _, job in together], rule)
+        _launch(together[0][0], [job for _, job in together], rule)
         torch.autograd.graph.increment_version([track.parameter for track, _ in together])
 
 
-def _job(
-    track: Track, state: State, operands: list[Any], sizes: Tensor | None, rule: Rule, seed: int
-) -> Any:
-    """The CPU kernel's view of a parameter, if it can address every tensor."""
-    from geobis.kernels.cpu.orthogonal import Job, is_addressable
-
+def _job(track: Track, state: State, operands: Sequence[Any], rule: Rule, seed: int) -> Any:
+    """The CPU kernel's view of (point, momentum, gradient, row sizes), if it can address them."""
     count, rows, columns = track.layout.oriented
-    dtype, lengths = operands[0].dtype, [count * rows * columns] * 3
+    needed = [(matrices, count * rows * columns) for matrices in operands[:3]]
     if rule.adaptive:
-        operands += [sizes, state.get("gradient_rms")]
-        lengths += [count * rows, count * rows if rows == columns else count]
-    if dtype.itemsize < 4 or not all(map(is_addressable, operands, lengths, [dtype] * 5)):
+        needed.append((operands[3], count * rows))
+        needed.append((state.get("gradient_rms"), count * rows if rows == columns else count))
+    if "pace" in state:
+        needed.append((state["pace"], count))
+    kernels, dtype = _kernels(), working_type(track.parameter.dtype)
+    if not all(kernels.is_addressable(tensor, entries, dtype) for tensor, entries in needed):
         return None
     key = 0 if track.plan.design == "dense" else track.stream(seed, state["step"]).key()
-    return Job._make([*(operands * 2)[:5], key, state["step"]])
+    return kernels.Job(state["step"], key, *(tensor.data_ptr() for tensor, _ in needed))
 
 
-def _step_on_cpu(track: Track, jobs: list[Any], rule: Rule) -> None:
-    from geobis.kernels.cpu import orthogonal
+@cache
+def _kernels() -> Any:
+    # Importing geobis must not load Numba.
+    return importlib.import_module("geobis.kernels.cpu.orthogonal")
 
-    shape = track.layout.oriented
+
+def _launch(track: Track, jobs: list[Any], rule: Rule) -> None:
+    kernels, shape = _kernels(), track.layout.oriented
     cells, weight = partition_weight(shape[1], track.plan.cell_size)
-    rates = orthogonal.Rates(rule.lr * weight, rule.decay, rule.gain, rule.second_decay, rule.eps)
-    orthogonal.step(jobs, shape, cells, rates)
+    rates = kernels.Rates(rule.lr * weight, rule.decay, rule.gain, rule.second_decay, rule.eps)
+    kernels.step(jobs, shape, working_type(track.parameter.dtype), cells, rates)
+
+
+def _step_alone(work: Work, rule: Rule, seed: int) -> None:
+    if rule.adaptive:
+        work.roots()
+    operands = work.point, work.momentum, work.gradient, work.sizes
+    if not (job := _job(work.track, work.state, operands, rule, seed)):
+        raise RuntimeError(
+            f"{work.track.name} and its state differ in type or device. Build a new optimizer."
+        )
+    _launch(work.track, [job], rule)
+    work.store(moved=True)
 
 
 def _step_anywhere(work: Work, rule: Rule, seed: int) -> None:

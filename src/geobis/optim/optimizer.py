@@ -17,7 +17,7 @@ from geobis.optim.admission import (
     replan,
     warn_of_saturation,
 )
-from geobis.optim.checkpoints import FORMAT_VERSION, check_saved, restore_value
+from geobis.optim.checkpoints import FORMAT_VERSION, check_saved, migrated, restore_value
 from geobis.optim.deferral import Verdict, obeys_flag
 from geobis.optim.driver import step_constrained, step_euclidean
 from geobis.optim.options import DEFAULTS, check_group_keys, check_keywords, plain
@@ -183,6 +183,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         accepted: dict[str, Any] = {}
 
         def intercept(_: object, saved: dict[str, Any]) -> dict[str, Any]:
+            saved = migrated(saved)
             check_saved(saved, self.param_groups, self._kind, list(self._names().values()))
             accepted.update(saved)
             # The base class would round every state tensor to its parameter's type.
@@ -206,5 +207,5 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(migrated(state))
         self._forget()

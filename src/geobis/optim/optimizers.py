@@ -63,6 +63,8 @@ class Adam(ManifoldOptimizer):
         betas: The decay rates of the momentum and of the mean square.
         eps: Added to the divisor. It must be positive.
         weight_decay: Decoupled, and for Euclidean groups only.
+        memory: While a matrix's gradients are mostly noise, the decay of its stored momentum
+            rises from `betas[0]` up to this. With 0 the momentum is always `torch.optim.Adam`'s.
         **options: `manifold`, `design`, `budget` and the others on the options page.
 
     Examples:
@@ -85,7 +87,9 @@ class Adam(ManifoldOptimizer):
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,
+        *,
+        memory: float = 0.99,
         **options: Unpack[Options],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, defaults, options)
+        super().__init__(params, {**defaults, "memory": memory}, options)

@@ -15,6 +15,7 @@ from geobis.geometry.base import Geometry, Split
 from geobis.geometry.constraints import locate
 from geobis.geometry.givens import PAIR_BLOCKS
 from geobis.geometry.layout import Layout
+from geobis.geometry.stiefel import PROJECTED_BLOCKS
 
 # Up to this many rows, or this few orthonormal vectors, the dense step is too cheap to sample.
 LARGEST_DENSE = 128
@@ -75,22 +76,23 @@ _FOR_COMPLEX = [DESIGNS[name] for name in ("dense", "partition", "matching")]
 
 def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
     _, rows, columns = layout.oriented
-    retraction = geometry.retractions[0] if group["retraction"] == "auto" else group["retraction"]
-    for option, value, allowed in (
-        ("retraction", retraction, geometry.retractions),
-        ("blocks", group["blocks"], ("auto", *geometry.block_kinds)),
-    ):
-        if value not in allowed:
+    for option, allowed in (("retraction", geometry.retractions), ("blocks", geometry.block_kinds)):
+        if group[option] not in ("auto", *allowed):
             raise ValueError(
-                f"{option}={value!r} does not fit manifold={group['manifold']!r}. "
-                f"Use one of {list(allowed)}."
+                f"{option}={group[option]!r} does not fit manifold={group['manifold']!r}. "
+                f"Use one of {['auto', *allowed]}."
             )
     design = _choose_design(geometry, rows, columns, group)
     _check_combination(geometry, design, group)
     if rows == 1 and not geometry.rowwise:
         # A single row has no pair to sample.
         design = "dense"
-    blocks = _choose_blocks(geometry, layout, design, retraction, group)
+    blocks = _choose_blocks(geometry, layout, design, group)
+    retraction = group["retraction"]
+    if retraction == "auto":
+        # A long matrix's step is its thin products, of which QR takes two and Cayley four.
+        long = blocks in PROJECTED_BLOCKS and rows > max(columns, LARGEST_DENSE)
+        retraction = "qr" if long else geometry.retractions[0]
     count = Split(blocks, group["block_size"]).count_blocks(rows, columns)
 
     budget: int | float | str = 1.0
@@ -164,7 +166,7 @@ def _check_combination(geometry: Geometry, design: str, group: Mapping[str, Any]
 
 
 def _choose_blocks(
-    geometry: Geometry, layout: Layout, design: str, retraction: str, group: Mapping[str, Any]
+    geometry: Geometry, layout: Layout, design: str, group: Mapping[str, Any]
 ) -> str:
     _, rows, columns = layout.oriented
     kinds, proxy = geometry.block_kinds, group["scores"] == "proxy"
@@ -173,9 +175,8 @@ def _choose_blocks(
     if design == "dense":
         # All blocks sum to the same step, so take the cheapest form. A square matrix is rotated
         # whole, but the QR retraction is that of X + U, not that of the rotation.
-        return (
-            "columns" if "columns" in kinds and (rows > columns or retraction == "qr") else kinds[0]
-        )
+        projected = rows > columns or group["retraction"] == "qr"
+        return "columns" if projected and "columns" in kinds else kinds[0]
     blocks = group["blocks"]
     if blocks != "auto":
         blocks = _OTHER_AXIS.get(blocks, blocks) if layout.transposed else blocks

@@ -10,12 +10,20 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from geobis.geometry.base import Direction
-from geobis.geometry.layout import local_part
+from geobis.geometry.layout import local_part, working_type
+from geobis.geometry.stiefel import frobenius_norms
 from geobis.kernels.operands import MomentumUpdate, gated
 from geobis.kernels.reference import update_momentum
 from geobis.optim.options import check_number
 from geobis.optim.screening import Screening
-from geobis.optim.tracks import State, Work
+from geobis.optim.tracks import State, Track, Work
+
+# The noise is measured this often, and at these steps of the start, when it changes fastest.
+PACE_INTERVAL = 32
+EARLY_PACING = (8, 16)
+# The momentum takes in this multiple of its own share of the gradient's mean square. Pure noise
+# leaves it a share of half of what it takes in, so any factor below 2 goes on slowing it down.
+PACE_FACTOR = 0.4
 
 
 class Rule(ABC):
@@ -35,11 +43,20 @@ class Rule(ABC):
         check_number("weight_decay", group["weight_decay"])
         self.lr, self.weight_decay = float(group["lr"]), float(group["weight_decay"])
 
+    def prepare(self, track: Track, state: State, healthy: Tensor | None) -> None:  # noqa: B027
+        """Do what a parameter needs once a step, however many sides it has."""
+
     def update(self, work: Work) -> MomentumUpdate | None:
-        """What the momentum still needs. A parameter's second side finds it up to date."""
-        if not self.averaging or work.track.side:
+        """How the momentum takes in the gradient. Of two sides, only the last stores it."""
+        if not self.averaging:
             return None
-        return MomentumUpdate(work.gradient, self.decay, self.gain)
+        if not work.track.last:
+            return MomentumUpdate(work.gradient, self.decay, self.gain, pace=0.0)
+        step = work.state["step"]
+        growth = self.momentum_weight(step) / self.momentum_weight(max(step - 1, 1))
+        return MomentumUpdate(
+            work.gradient, self.decay, self.gain, work.state.get("pace", 1.0), growth
+        )
 
     def momentum_weight(self, step: int) -> float:
         """The momentum's size after this many equal gradients of size 1."""
@@ -47,7 +64,7 @@ class Rule(ABC):
 
     def direction(self, work: Work) -> Direction:
         """Update the second moment, if there is one, and say what to follow."""
-        return Direction(work.momentum)
+        return Direction(work.followed)
 
     @abstractmethod
     def step_euclidean(
@@ -102,6 +119,26 @@ class AdamRule(Rule):
         check_number("eps", group["eps"], positive=True)
         self.decay, self.second_decay = float(betas[0]), float(betas[1])
         self.gain, self.eps = 1 - self.decay, float(group["eps"])
+        check_number("memory", group["memory"], below=1)
+        self.least_pace = (1 - float(group["memory"])) / self.gain
+
+    def prepare(self, track: Track, state: State, healthy: Tensor | None) -> None:
+        """Slow each matrix's momentum down as far as its gradients are noise."""
+        if self.least_pace >= 1 or track.geometry.rowwise:
+            state.pop("pace", None)
+            return
+        parameter, layout, step = track.parameter, track.layout, state["step"]
+        if "pace" not in state:
+            dtype = working_type(parameter.dtype).to_real()
+            state["pace"] = torch.ones(layout.count, dtype=dtype, device=parameter.device)
+        if (step % PACE_INTERVAL and step not in EARLY_PACING) or "momentum" not in state:
+            return
+        assert parameter.grad is not None
+        mean = frobenius_norms(layout.read(state["momentum"])) / self.momentum_weight(step - 1)
+        newest = frobenius_norms(layout._replace(transposed=False).read(parameter.grad.to_dense()))
+        signal = (mean / newest).square_().flatten().nan_to_num_(math.inf)
+        pace = (signal * (PACE_FACTOR / self.gain)).clamp_(self.least_pace, 1)
+        state["pace"].copy_(gated(healthy, pace, state["pace"]))
 
     def direction(self, work: Work) -> Direction:
         sizes = work.track.geometry.pool(work.sizes, work.point.shape[2])
@@ -111,7 +148,7 @@ class AdamRule(Rule):
         work.put_rows(work.roots(), root.copy_(gated(work.healthy, fresh, root)))
         # Both bias corrections go into the divisor, which spares a pass over the momentum.
         first, second = 1 - self.decay**step, math.sqrt(1 - self.second_decay**step)
-        return Direction(work.momentum, root * (first / second), self.eps * first)
+        return Direction(work.followed, root * (first / second), self.eps * first)
 
     def step_euclidean(
         self,

@@ -40,12 +40,11 @@ def step(works: Sequence[Work], rule: Rule, group: Mapping[str, Any]) -> dict[st
 
 
 def _tangent_blocks(work: Work, rule: Rule) -> Blocks:
-    track, kernels = work.track, backend(work.point)
-    if update := rule.update(work):
-        kernels.update_momentum(work.momentum, update, work.healthy)
+    track = work.track
+    work.take_in(rule.update(work))
     direction = rule.direction(work)
     if track.plan.proxy:
-        sizes = kernels.row_sizes(work.momentum)
+        sizes = backend(work.point).row_sizes(work.followed)
         # Only the ratios of scores matter, so the average needs no correction for its start at 0.
         past = work.state.setdefault(track.key("proxy_sizes"), torch.zeros_like(sizes))
         past.copy_(gated(work.healthy, past.lerp(sizes, 1 - PROXY_SMOOTHING), past))

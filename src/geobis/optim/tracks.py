@@ -10,7 +10,7 @@ from geobis.designs.stream import Stream
 from geobis.geometry.base import Geometry
 from geobis.geometry.layout import HALF_TYPES, Layout
 from geobis.kernels import backend
-from geobis.kernels.operands import gated
+from geobis.kernels.operands import MomentumUpdate, gated
 from geobis.optim.planning import Plan
 from geobis.optim.screening import Screening
 
@@ -23,12 +23,18 @@ class Track:
 
     parameter: Tensor
     name: str
-    #: The parameter's position in the optimizer, and this side's among its sides.
+    #: The parameter's position in the optimizer, this side's among its sides, and if it ends them.
     index: int
     side: int
+    last: bool
     geometry: Geometry
     layout: Layout
     plan: Plan
+
+    @property
+    def block_count(self) -> int:
+        """The number of blocks in each of its matrices."""
+        return self.plan.split.count_blocks(*self.layout.oriented[1:])
 
     def key(self, name: str) -> str:
         """The state's key for something that each side keeps for itself."""
@@ -94,6 +100,13 @@ class Work:
                 state["momentum"] = layout.zeros_like(parameter)
             self._averages = layout.read(state["momentum"])
             self.momentum = self.rows_of(self._averages)
+        #: What the step follows, once `take_in` has mixed the momentum and the gradient.
+        self.followed = self.momentum
+
+    def take_in(self, update: MomentumUpdate | None) -> None:
+        """Update the momentum, if there is one."""
+        if update is not None:
+            self.followed = backend(self.point).update_momentum(self.momentum, update, self.healthy)
 
     @property
     def sizes(self) -> Tensor:

@@ -7,17 +7,21 @@ import torch
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.cpu import dense, givens, rows, sampling
+from geobis.kernels.cpu import dense, givens, momentum, rows, sampling
 from geobis.kernels.cpu.cells import rotate_in_parallel
 from geobis.kernels.cpu.orthogonal import is_addressable
 from geobis.kernels.cpu.simd import STRIP_BYTES
 from geobis.kernels.cpu.threads import in_parallel
-from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, CellStep, Scale
+from geobis.kernels.operands import (
+    GENERATOR_CAP,
+    SINGLE_PRECISION_NORM,
+    CellStep,
+    MomentumUpdate,
+    Scale,
+)
 from geobis.kernels.pairs import pair_count
 
 ASYNCHRONOUS = False
-
-update_momentum = reference.update_momentum
 
 
 def _array(tensor: Tensor) -> np.ndarray:
@@ -28,6 +32,32 @@ def _array(tensor: Tensor) -> np.ndarray:
 def _storage(matrices: Tensor) -> np.ndarray:
     """A tensor that is written, as an array of rows. It refuses to be a silent copy."""
     return matrices.view(-1).numpy().reshape(-1, matrices.shape[-1])
+
+
+def _addresses(like: Tensor, *operands: Tensor) -> np.ndarray:
+    """Where each matrix of each operand starts, of shape (count, operands)."""
+    if not all(is_addressable(operand, like.numel(), like.dtype) for operand in operands):
+        raise RuntimeError(
+            "A weight and its state differ in type or device. Build a new optimizer."
+        )
+    starts = np.arange(0, like.nbytes, like.nbytes // len(like))
+    return starts[:, None] + [operand.data_ptr() for operand in operands]
+
+
+def _rates(update: MomentumUpdate) -> np.ndarray:
+    rates = np.empty((len(update.gradient), 4))
+    for position, rate in enumerate(update[1:]):
+        rates[:, position] = rate
+    return rates
+
+
+def update_momentum(average: Tensor, update: MomentumUpdate, healthy: Tensor | None) -> Tensor:
+    if isinstance(update.pace, float) or healthy is not None:
+        return reference.update_momentum(average, update, healthy)
+    followed, gradient = average.new_empty(average.shape), update.gradient.contiguous()
+    arguments = _addresses(gradient, average, gradient), _rates(update), followed.numpy()
+    in_parallel(momentum.update_rows, average[..., 0].numel(), average.numel(), *arguments)
+    return followed
 
 
 def _random_array(key: int, count: int) -> np.ndarray:
@@ -129,28 +159,20 @@ def step_cells(step: CellStep, cells: int, retraction: str) -> None:
 
 def _step_small_cells(step: CellStep, cells: int) -> None:
     point, (spread, lengths, offset) = step.point, step.scale
-    addresses, numbers = np.zeros((len(point), 3), np.int64), np.zeros((len(point), 4))
+    addresses, numbers = np.zeros((len(point), 3), np.int64), np.zeros((len(point), 6))
+    addresses[:, :2] = _addresses(point, point, step.momentum)
     numbers[:, 0], numbers[:, 1] = np.asarray(step.weight) * step.step_size, offset
-    operands = [point, step.momentum]
     if step.update is not None:
-        operands.append(step.update.gradient)
-        numbers[:, 2:] = step.update.decay, step.update.gain
-    for position, operand in enumerate(operands):
-        if not is_addressable(operand, point.numel(), point.dtype):
-            raise RuntimeError(
-                "A weight and its state differ in type or device. Build a new optimizer."
-            )
-        addresses[:, position] = operand.data_ptr() + np.arange(
-            0, point.nbytes, point.nbytes // len(point)
-        )
+        addresses[:, 2:] = _addresses(point, step.update.gradient)
+        numbers[:, 2:] = _rates(step.update)
     tables = _array(step.order), _array(spread.to(point.dtype)), _array(lengths.to(point.dtype))
     rotate_in_parallel(addresses, numbers, *tables, cells, point.shape[2])
 
 
 def _step_large_matrices(step: CellStep) -> None:
-    if step.update is not None:
-        update_momentum(step.momentum, step.update, None)
-    generator = step.momentum @ step.point.mT
+    generator = (
+        step.momentum if step.update is None else update_momentum(step.momentum, step.update, None)
+    ) @ step.point.mT
     spread, lengths, offset = step.scale
     arrays = [_array(part) for part in (generator, _transposed(generator), spread, lengths)]
     in_parallel(dense.skew, spread.numel(), 4 * generator.numel(), *arrays, offset)

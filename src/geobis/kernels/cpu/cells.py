@@ -1,29 +1,31 @@
 """The partition step for one cell at a time, while its rows are in cache.
 
 Rows are packed into zero-padded scratch, so the two products need no edge cases, and a width that
-is a power of two does not pile every row onto the same cache sets.
+is a power of two does not pile every row onto the same cache sets. The rows of a
+cell lie scattered, often in another core's cache, so each product prefetches what comes after it.
 """
 
 from typing import Any
 
 import numpy as np
 
+from geobis.kernels.cpu.momentum import update_row
 from geobis.kernels.cpu.simd import (
+    add_totals,
     advance,
-    flush,
     kernel,
     lanes,
     load,
     load_strip,
     load_until,
     pointer,
+    prefetch,
     splat,
     splat_strip,
     start,
     store,
     store_until,
     strip_lanes,
-    total,
 )
 from geobis.kernels.cpu.threads import in_parallel
 from geobis.kernels.operands import GENERATOR_CAP
@@ -31,8 +33,6 @@ from geobis.kernels.operands import GENERATOR_CAP
 TILE = 4
 # Columns in a pass of the product: one tile of momentum rows then stays in the first-level cache.
 CHUNK = 1024
-# A dead unit's momentum decays into subnormal numbers, on which some processors crawl.
-NEGLIGIBLE = 1e-32
 
 
 @kernel
@@ -52,37 +52,15 @@ def _pack(source: Any, target: Any, width: int) -> None:
 
 
 @kernel
-def _pack_momentum(
-    momentum: Any, gradient: Any, decay: float, gain: float, target: Any, width: int
+def _add_dot_tile(
+    left: Any, right: Any, stride: int, width: int, target: Any, pitch: int, coming: Any
 ) -> None:
-    old, new, least = splat(target, decay), splat(target, gain), splat(target, NEGLIGIBLE)
-    step = lanes(target)
-    whole = width - width % step
-    for column in range(0, whole, step):
-        value = flush(old * load(momentum, column) + new * load(gradient, column), least)
-        store(momentum, column, value)
-        store(target, column, value)
-    if whole < width:
-        value = old * load_until(momentum, whole, width) + new * load_until(gradient, whole, width)
-        value = flush(value, least)
-        store_until(momentum, whole, width, value)
-        store(target, whole, value)
-
-
-@kernel
-def _add_totals(target: Any, first: Any, second: Any, third: Any, fourth: Any) -> None:
-    target[0] += total(first)
-    target[1] += total(second)
-    target[2] += total(third)
-    target[3] += total(fourth)
-
-
-@kernel
-def _add_dot_tile(left: Any, right: Any, stride: int, width: int, target: Any, pitch: int) -> None:
     """Add the 4×4 dot products of four rows of `left` with four of `right` to `target`."""
     a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(left, 0.0)
     c0 = c1 = c2 = c3 = d0 = d1 = d2 = d3 = splat(left, 0.0)
     for column in range(0, width, lanes(left)):
+        prefetch(coming[0], column)
+        prefetch(coming[1], column)
         x0, x1 = load(right, column), load(right, column + stride)
         x2, x3 = load(right, column + 2 * stride), load(right, column + 3 * stride)
         row = load(left, column)
@@ -93,10 +71,10 @@ def _add_dot_tile(left: Any, right: Any, stride: int, width: int, target: Any, p
         c0, c1, c2, c3 = c0 + row * x0, c1 + row * x1, c2 + row * x2, c3 + row * x3
         row = load(left, column + 3 * stride)
         d0, d1, d2, d3 = d0 + row * x0, d1 + row * x1, d2 + row * x2, d3 + row * x3
-    _add_totals(target, a0, a1, a2, a3)
-    _add_totals(advance(target, pitch), b0, b1, b2, b3)
-    _add_totals(advance(target, 2 * pitch), c0, c1, c2, c3)
-    _add_totals(advance(target, 3 * pitch), d0, d1, d2, d3)
+    add_totals(target, a0, a1, a2, a3)
+    add_totals(advance(target, pitch), b0, b1, b2, b3)
+    add_totals(advance(target, 2 * pitch), c0, c1, c2, c3)
+    add_totals(advance(target, 3 * pitch), d0, d1, d2, d3)
 
 
 @kernel
@@ -134,12 +112,15 @@ def _cayley_increment(
     """Replace the products M_i·X_j by R − I, with R the Cayley rotation of the cell's step."""
     squares = 0.0
     for i in range(size):
-        system[i * pitch + i] = 0.0
+        row, own_spread, own_length = advance(system, i * pitch), spread[i], lengths[i]
+        # The roots have a loop of their own, over whole vectors, so that it vectorises.
+        for j in range(i + -i % 8):
+            left, right = own_spread * lengths[j], spread[j] * own_length
+            row[j] = 1.0 / (np.sqrt(left * left + right * right) + offset)
+        row[i] = 0.0
         for j in range(i):
-            left, right = spread[i] * lengths[j], spread[j] * lengths[i]
-            difference = np.float64(product[i * pitch + j]) - product[j * pitch + i]
-            entry = difference / (np.sqrt(left * left + right * right) + offset)
-            system[i * pitch + j], system[j * pitch + i] = entry, -entry
+            entry = (np.float64(product[i * pitch + j]) - product[j * pitch + i]) * row[j]
+            row[j], system[j * pitch + i] = entry, -entry
             squares += 2.0 * entry * entry
     half = 0.5 * min(step_size, cap / np.sqrt(squares))
     for i in range(size):
@@ -155,7 +136,14 @@ def _cayley_increment(
 
 @kernel
 def _add_increment(
-    increment: Any, pitch: int, packed: Any, stride: int, matrix: Any, rows: Any, width: int
+    increment: Any,
+    pitch: int,
+    packed: Any,
+    stride: int,
+    matrix: Any,
+    rows: Any,
+    width: int,
+    coming: Any,
 ) -> None:
     """Write X + (R − I)X over the cell's rows: a small sum added last keeps its low bits."""
     size = len(rows)
@@ -163,6 +151,9 @@ def _add_increment(
         for i in range(0, size, TILE):
             first = second = third = fourth = splat_strip(packed, 0.0)
             factors = advance(increment, i * pitch)
+            for row in range(i, min(i + TILE, len(coming))):
+                for line in range(column, column + strip_lanes(packed), lanes(packed)):
+                    prefetch(matrix, coming[row] * width + line)
             for j in range(size):
                 strip = load_strip(packed, j * stride + column)
                 first += splat_strip(packed, factors[j]) * strip
@@ -200,7 +191,7 @@ def rotate_cells(
 
     Each matrix has a row in every array. `addresses` holds its weight, its momentum and its
     gradient (0 if the momentum is up to date); `numbers` its step size, the offset of the
-    denominator, and the momentum's decay and gain.
+    denominator, and the four rates of the momentum's update.
     """
     height = order.shape[1]
     most = -(-height // cell_count)
@@ -215,13 +206,13 @@ def rotate_cells(
 
     for task in range(first_task, last_task):
         index, cell = task // cell_count, task % cell_count
-        rows = order[index, cell * height // cell_count : (cell + 1) * height // cell_count]
-        size = len(rows)
+        begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
+        rows, size = order[index, begin:end], end - begin
         matrix = pointer(addresses[index, 0], spread)
         momentum = pointer(addresses[index, 1], spread)
-        gradient = pointer(addresses[index, 2], spread)
+        gradient = pointer(addresses[index, 2] or addresses[index, 1], spread)
         step_size, offset = numbers[index, 0], numbers[index, 1]
-        decay, gain = numbers[index, 2], numbers[index, 3]
+        rates = advance(start(numbers), index * numbers.shape[1] + 2)
 
         for i in range(size):
             _pack(advance(matrix, rows[i] * width), advance(packed, i * stride), width)
@@ -234,11 +225,13 @@ def rotate_cells(
                 target = advance(tile, (i - top) * stride)
                 if addresses[index, 2]:
                     fresh = advance(gradient, rows[i] * width)
-                    _pack_momentum(source, fresh, decay, gain, target, width)
+                    update_row(source, fresh, rates, target, width)
                 else:
                     _pack(source, target, width)
             for column in range(0, width, CHUNK):
                 for j in range(0, size, TILE):
+                    ahead = min(begin + top + TILE + min(j // TILE, TILE - 1), height - 1)
+                    place = order[index, ahead] * width + column
                     _add_dot_tile(
                         advance(tile, column),
                         advance(packed, j * stride + column),
@@ -246,11 +239,12 @@ def rotate_cells(
                         min(CHUNK, width - column),
                         advance(product, top * pitch + j),
                         pitch,
+                        (advance(momentum, place), advance(gradient, place)),
                     )
         _cayley_increment(
             product, size, pitch, cell_spread, cell_lengths, offset, step_size, cap, system
         )
-        _add_increment(product, pitch, packed, stride, matrix, rows, width)
+        _add_increment(product, pitch, packed, stride, matrix, rows, width, order[index, end:])
     # Numba frees an array after its last use, and pointers into it do not count as uses.
     scratch[0] = precise[0]
 

@@ -17,19 +17,23 @@ from geobis.kernels.cpu.simd import advance, kernel, pointer
 
 
 class Job(NamedTuple):
-    """One parameter. `sizes` are its gradient's row sizes, and `roots` Adam's running ones."""
+    """One parameter: its step count, the key of its draw, and where its tensors start.
 
-    point: Tensor
-    momentum: Tensor
-    gradient: Tensor
-    sizes: Tensor
-    roots: Tensor
-    key: int
+    `sizes` are the gradient's row sizes, and `roots` Adam's running ones. An absent tensor is 0.
+    """
+
     step: int
+    key: int
+    point: int
+    momentum: int
+    gradient: int
+    sizes: int = 0
+    roots: int = 0
+    pace: int = 0
 
 
 class Rates(NamedTuple):
-    """Hyperparameters. `eps` is zero for SGD, whose jobs' `sizes` and `roots` are then unread."""
+    """Hyperparameters. `eps` is zero for SGD."""
 
     step_size: float
     decay: float
@@ -59,19 +63,21 @@ def _prepare(table: Any, rates: Any, width: int, addresses: Any, numbers: Any, s
     # A square matrix has a root for each row, and any other one root in all.
     kept = height if height == width else 1
     for index in range(len(spread)):
-        job, matrix = table[index // count], index % count
-        for operand in range(3):
-            addresses[index, operand] = job[operand] + matrix * height * width * spread.itemsize
-        if job[1] == job[2]:
-            # Without momentum the gradient stands in for it, and is only read.
-            addresses[index, 2] = 0
-        first, second = 1 - decay ** job[5], np.sqrt(1 - second_decay ** job[5])
+        matrix = index % count
+        steps, _, point, momentum, gradient, all_sizes, all_roots, paces = table[index // count]
+        shift = matrix * height * width * spread.itemsize
+        addresses[index, 0], addresses[index, 1] = point + shift, momentum + shift
+        # Without momentum the gradient stands in for it, and is only read.
+        addresses[index, 2] = 0 if momentum == gradient else gradient + shift
+        first, second = 1 - decay**steps, np.sqrt(1 - second_decay**steps)
         numbers[index, 0], numbers[index, 1] = step_size, eps * first if eps else 2.0
         numbers[index, 2], numbers[index, 3] = decay, gain
+        numbers[index, 4] = pointer(paces, spread)[matrix] if paces else 1.0
+        numbers[index, 5] = first / (1 - decay ** max(steps - 1, 1))
         if not eps:
             continue
-        sizes = advance(pointer(job[3], spread), matrix * height)
-        roots = advance(pointer(job[4], spread), matrix * kept)
+        sizes = advance(pointer(all_sizes, spread), matrix * height)
+        roots = advance(pointer(all_roots, spread), matrix * kept)
         for slot in range(kept):
             squares = 0.0
             for row in range(slot, slot + height // kept):
@@ -83,14 +89,15 @@ def _prepare(table: Any, rates: Any, width: int, addresses: Any, numbers: Any, s
             spread[index, row] = roots[min(row, kept - 1)] * factor
 
 
-def step(jobs: Sequence[Job], shape: tuple[int, int, int], cells: int, rates: Rates) -> None:
+def step(
+    jobs: Sequence[Job], shape: tuple[int, int, int], dtype: torch.dtype, cells: int, rates: Rates
+) -> None:
     """Step tall or square matrices of this shape, whose tensors the caller knows addressable."""
     count, height, width = shape
-    table = np.array([[*(tensor.data_ptr() for tensor in job[:5]), job.step] for job in jobs])
     matrices = len(jobs) * count
-    addresses, numbers = np.empty((matrices, 3), np.int64), np.empty((matrices, 4))
-    spread = np.zeros((matrices, height), f"f{jobs[0].point.itemsize}")
-    _prepare(table, tuple(rates), width, addresses, numbers, spread)
+    addresses, numbers = np.empty((matrices, 3), np.int64), np.empty((matrices, 6))
+    spread = np.zeros((matrices, height), f"f{dtype.itemsize}")
+    _prepare(np.array(jobs), tuple(rates), width, addresses, numbers, spread)
     order = np.empty((matrices, height), np.int64)
     if cells == 1:
         order[:] = np.arange(height)

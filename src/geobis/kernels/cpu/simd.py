@@ -23,13 +23,14 @@ VECTOR_BYTES = 64 if _WIDE else 32
 # Four strips of accumulators and one of operands must fit in the register file.
 STRIP_BYTES = 256 if _WIDE else 64
 
-_DIGEST = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:8]
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
 _INDEX = ir.IntType(32)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use, without the GIL, cached on disk where that is possible."""
-    # Numba's cache notices edits to the function's own file only, so name it after this one too.
+    # Numba's cache notices edits to the function's own file only, so name it after all of them.
     function.__qualname__ += f"_{_DIGEST}"
     options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
     try:
@@ -188,6 +189,18 @@ def store_until(_: Any, base: Any, index: Any, end: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def prefetch(_: Any, base: Any, index: Any) -> Any:
+    """Start bringing `base[index]` into the second-level cache."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = builder.bitcast(builder.gep(values[0], values[1:]), cgutils.voidptr_t)
+        hints = [_INDEX(0), _INDEX(2), _INDEX(1)]
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, *hints])
+
+    return types.void(base, types.intp), emit
+
+
+@intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes."""
 
@@ -197,6 +210,30 @@ def total(_: Any, vector: Any) -> Any:
         return _call(builder, name, zero.type, [zero, values[0]], fastmath=("reassoc",))
 
     return vector.dtype(vector), emit
+
+
+@intrinsic
+def add_totals(_: Any, target: Any, first: Any, second: Any, third: Any, fourth: Any) -> Any:
+    """Add the sums of four vectors' lanes to `target[:4]`, sharing the shuffles between them."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def fold(left: Any, right: Any, lanes: list[int], distance: int) -> Any:
+            others = [lane + distance for lane in lanes]
+            return builder.fadd(*(_shuffle(builder, left, right, part) for part in (lanes, others)))
+
+        count = first.lanes
+        # Two folds leave each run of four lanes with one partial sum of each vector.
+        neighbours = [lane // 2 * 2 + count * (lane % 2) for lane in range(count)]
+        pairs = [fold(values[index], values[index + 1], neighbours, 1) for index in (1, 3)]
+        runs = [lane // 4 * 4 + lane % 2 + count * (lane // 2 % 2) for lane in range(count)]
+        sums = fold(pairs[0], pairs[1], runs, 2)
+        while count > 4:
+            count //= 2
+            sums = fold(sums, sums, list(range(count)), count)
+        place = builder.bitcast(values[0], sums.type.as_pointer())
+        builder.store(builder.fadd(builder.load(place, align=4), sums), place, align=4)
+
+    return types.void(target, first, second, third, fourth), emit
 
 
 @intrinsic

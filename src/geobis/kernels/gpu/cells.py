@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from geobis.kernels.operands import GENERATOR_CAP, CellStep
+from geobis.kernels.operands import GENERATOR_CAP, CellStep, MomentumUpdate
 
 LARGEST_CELL = 64
 # Columns in one tile, and in one program.
@@ -45,8 +45,10 @@ def products(
     order: tl.tensor,
     partial: tl.tensor,
     healthy: tl.tensor,
+    paces: tl.tensor,
     decay: tl.tensor,
     gain: tl.tensor,
+    growth: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     cells: tl.tensor,
@@ -66,8 +68,10 @@ def products(
         inside = real[:, None] & (columns[None, :] < width)
         pushes = tl.load(momentum + places, mask=inside, other=0.0)
         if UPDATE:
+            pace = tl.load(paces + tl.program_id(0) // cells)
+            kept = (1 - pace) * growth * pushes
             pushes = decay * pushes + gain * tl.load(gradient + places, mask=inside, other=0.0)
-            tl.store(momentum + places, pushes, mask=inside)
+            tl.store(momentum + places, kept + pace * pushes, mask=inside)
         entries = tl.load(point + places, mask=inside, other=0.0)
         total = tl.dot(pushes, tl.trans(entries), total, input_precision="ieee")
     index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
@@ -147,12 +151,13 @@ def step_cells(step: CellStep, cells: int) -> None:
     size = max(16, triton.next_power_of_2(-(-height // cells)))
     grid = count * cells, triton.cdiv(width, SPAN)
     healthy = point.new_ones((), dtype=torch.bool) if step.healthy is None else step.healthy
-    gradient, decay, gain = step.update or (step.momentum, 1.0, 0.0)
+    gradient, decay, gain, pace, growth = step.update or MomentumUpdate(step.momentum, 1.0, 0.0)
+    paces = point.new_full((count,), pace) if isinstance(pace, float) else pace
     step_sizes = point.new_full((count,), step.step_size, dtype=torch.float64) * step.weight
     sizes = height, width, cells
 
     partial = point.new_empty(*grid, size, size)
-    operands = point, step.momentum, gradient, order, partial, healthy, decay, gain
+    operands = point, step.momentum, gradient, order, partial, healthy, paces, decay, gain, growth
     products[grid](*operands, *sizes, step.update is not None, size, TILE, SPAN, num_stages=STAGES)
     product = partial.sum(1)
     scale = step.scale.spread.contiguous(), step.scale.lengths.contiguous()
