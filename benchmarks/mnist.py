@@ -49,14 +49,15 @@ def sides(data_dir: Path | None) -> list[Side]:
 
         return Side(name, run, guess, seeds)
 
-    # geoopt has its Euclidean Stiefel manifold, whose step takes half the time of its default's.
     return [
-        side(OURS, 5e-4, 3),
+        side(OURS, 1e-3, 3),
         side(FREE, 1e-3, 3, optimizer="unconstrained-fused"),
         side("unconstrained default Adam", 1e-3, 3, optimizer="unconstrained"),
-        side('geobis.Adam, `design="bernoulli"`', 5e-4, 1, design="bernoulli"),
-        side('geobis.Adam, `design="dense"`', 1e-3, 1, design="dense"),
-        side("geoopt RiemannianAdam", 0.5, 1, optimizer="geoopt-qr", euclidean_lr=1e-3),
+        side("geobis.Adam, `memory=0`", 5e-4, 3, {"memory": 0.0}),
+        side('geobis.Adam, `design="bernoulli"`', 2e-3, 1, design="bernoulli"),
+        side('geobis.Adam, `design="dense"`', 2e-3, 1, design="dense"),
+        side("geoopt RiemannianAdam", 0.125, 1, optimizer="geoopt", euclidean_lr=1e-3),
+        side("geoopt, Euclidean Stiefel", 0.5, 1, optimizer="geoopt-qr", euclidean_lr=1e-3),
         side("POGO", 0.4, 1, optimizer="pogo", momentum=0.9),
         side("landing", 0.4, 1, optimizer="landing", momentum=0.9),
         side("RSDM", 1.6, 1, optimizer="rsdm", momentum=0.9),
@@ -67,8 +68,8 @@ def sides(data_dir: Path | None) -> list[Side]:
             {"orthogonal_map": "cayley"},
             optimizer="parametrization",
         ),
-        *(side(name, 5e-4, 1, design="bernoulli", budget=share) for name, share in SWEEP.items()),
-        side(SCHEDULED, 5e-4, 1, design="bernoulli"),
+        *(side(name, 2e-3, 1, design="bernoulli", budget=share) for name, share in SWEEP.items()),
+        side(SCHEDULED, 2e-3, 1, design="bernoulli"),
     ]
 
 
@@ -89,6 +90,7 @@ def _table(standings: dict[str, Standing], base: str, label: str) -> str:
 
 def _plot(standings: dict[str, Standing]) -> None:
     _, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    axes.set_prop_cycle(color=[*plt.color_sequences["tab10"], "black", "gold"])
     for name, standing in standings.items():
         seconds, scores = zip(*standing.middle.curve[1:], strict=True)
         style = {

@@ -195,7 +195,7 @@ def _shapes_table() -> str:
 
 
 _FRESH_PROCESS = """
-import time, torch
+import statistics, time, timeit, torch
 begin = time.perf_counter()
 import geobis
 imported = time.perf_counter() - begin
@@ -213,6 +213,12 @@ begin = time.perf_counter()
 optimizer.step()
 first = time.perf_counter() - begin
 
+def seconds(step):
+    return timeit.timeit(step, number=200)
+
+plain = torch.optim.Adam([build(1024)[0]])
+ratio = statistics.median(seconds(optimizer.step) / seconds(plain.step) for _ in range(3))
+
 weight, optimizer = build(4096)
 optimizer.step()
 state = sum(torch.as_tensor(value).nbytes for value in optimizer.state[weight].values())
@@ -222,7 +228,8 @@ optimizer.state[weight]["step"] = plan["correction_interval"] - 1
 open("/proc/self/clear_refs", "w").write("5")
 before = kilobytes("VmRSS")
 optimizer.step()
-print(imported, first, state / weight.nbytes, 1024 * (kilobytes("VmHWM") - before) / weight.nbytes)
+extra = 1024 * (kilobytes("VmHWM") - before)
+print(imported, first, ratio, state / weight.nbytes, extra / weight.nbytes)
 """
 
 
@@ -233,6 +240,7 @@ def _start_up_table() -> str:
     labels = [
         "`import geobis` after `torch` (s)",
         "First step at d = 1024, on a warm compile cache (s)",
+        "Later steps at d = 1024, over default Adam's",
         "Optimizer state at d = 4096, in copies of the weight (Adam: 2)",
         "Peak extra memory of a step at d = 4096, in copies of the weight",
     ]

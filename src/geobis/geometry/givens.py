@@ -22,11 +22,18 @@ class Givens(Blocks):
     takes_padding = True
 
     def __init__(
-        self, point: Tensor, pushes: Tensor, scale: Scale, split: Split, proxy_sizes: Tensor | None
+        self,
+        point: Tensor,
+        pushes: Tensor,
+        scale: Scale,
+        split: Split,
+        proxy_sizes: Tensor | None,
+        row_norms: Tensor | None = None,
     ) -> None:
+        """A caller that knows the norms of the point's rows spares a pass by giving them."""
         super().__init__(point, split)
         self.pushes, self.scale, self.proxy_sizes = pushes, scale, proxy_sizes
-        self.kernels = backend(point)
+        self.kernels, self._known_norms = backend(point), row_norms
 
     @cached_property
     def _product(self) -> Tensor:
@@ -34,6 +41,8 @@ class Givens(Blocks):
 
     @cached_property
     def _row_norms(self) -> Tensor:
+        if self._known_norms is not None:
+            return self._known_norms
         return self.kernels.row_sizes(self.point) * math.sqrt(self.point.shape[-1])
 
     @cached_property

@@ -35,11 +35,10 @@ class Isospectral(Geometry):
         return (matrices * 0).abs().max()
 
     def blocks(self, point: Tensor, direction: Direction, split: Split) -> Blocks:
-        if direction.spread is None:
-            scale = plain_scale(point)
-        else:
+        scale, lengths = plain_scale(point), None
+        if direction.spread is not None:
             lengths = backend(point).row_sizes(point) * math.sqrt(point.shape[-1])
             scale = Scale(direction.spread, lengths, direction.eps)
         return PAIR_BLOCKS[split.kind](
-            point, direction.momentum, scale, split, direction.proxy_sizes
+            point, direction.momentum, scale, split, direction.proxy_sizes, lengths
         )

@@ -92,7 +92,8 @@ class Orthogonal(Geometry):
             # Rotating rows by skew(GXᴴ) would halve the part of ξ outside the span of X.
             pushes = torch.baddbmm(pushes, point, point.mH @ pushes, beta=2, alpha=-1)
         scale = self._scale(point, direction)
-        return PAIR_BLOCKS[split.kind](point, pushes, scale, split, direction.proxy_sizes)
+        norms = torch.ones_like(scale.lengths) if point.shape[1] == point.shape[2] else None
+        return PAIR_BLOCKS[split.kind](point, pushes, scale, split, direction.proxy_sizes, norms)
 
 
 class Grassmann(Orthogonal):

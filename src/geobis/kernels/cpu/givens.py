@@ -7,8 +7,10 @@ import numpy as np
 from geobis.kernels.cpu.simd import (
     advance,
     kernel,
+    lanes,
     load_strip,
     load_strip_until,
+    prefetch,
     splat_strip,
     start,
     store,
@@ -16,6 +18,15 @@ from geobis.kernels.cpu.simd import (
     strip_lanes,
     total,
 )
+
+# Rows by which a panel is prefetched. Its pieces lie too far apart for the processor to guess.
+LOOKAHEAD = 16
+
+
+@kernel
+def _prefetch_strip(base: Any, index: int) -> None:
+    for line in range(0, strip_lanes(base), lanes(base)):
+        prefetch(base, index + line)
 
 
 @kernel
@@ -96,7 +107,10 @@ def pair_products(
         push_j, row_j = advance(pushes, second[pair] * width), advance(rows, second[pair] * width)
         forward = load_strip_until(push_i, whole, width) * load_strip_until(row_j, whole, width)
         backward = load_strip_until(row_i, whole, width) * load_strip_until(push_j, whole, width)
+        coming = second[min(pair + 1, last_pair - 1)] * width
         for column in range(0, whole, step):
+            _prefetch_strip(rows, coming + column)
+            _prefetch_strip(pushes, coming + column)
             forward += load_strip(push_i, column) * load_strip(row_j, column)
             backward += load_strip(row_i, column) * load_strip(push_j, column)
         result[pair] = total(forward - backward)
@@ -114,6 +128,7 @@ def rotate_pairs(
     panel = advance(start(scratch), (-np.int64(scratch.ctypes.data) % 64) // scratch.itemsize)
     for column in range(first_panel * step, min(last_panel * step, width), step):
         for row in range(height):
+            _prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
             store(panel, row * step, load_strip_until(advance(rows, row * width), column, width))
         for pair in range(len(first)):
             tangent, sine = splat_strip(panel, shears[0, pair]), splat_strip(panel, shears[1, pair])
@@ -123,6 +138,7 @@ def rotate_pairs(
             store(panel, second[pair] * step, lower)
             store(panel, first[pair] * step, upper + tangent * lower)
         for row in range(height):
+            _prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
             store_until(advance(rows, row * width), column, width, load_strip(panel, row * step))
     # Numba frees an array after its last use, and pointers into it do not count as uses.
     scratch[0] = 0

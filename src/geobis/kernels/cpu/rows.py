@@ -11,6 +11,7 @@ from geobis.kernels.cpu.simd import (
     load_strip,
     load_strip_until,
     pointer,
+    prefetch,
     splat_strip,
     start,
     strip_lanes,
@@ -61,6 +62,9 @@ def transpose(first_task: int, last_task: int, source: Any, target: Any) -> None
         for top in range(0, height, side):
             for column in range(left, right, side):
                 if top + side <= height and column + side <= width:
+                    # The tile below lies on other pages, where the processor does not look ahead.
+                    for row in range(top + side, top + 2 * side):
+                        prefetch(reading, row * width + column)
                     transpose_tile(
                         advance(reading, top * width + column),
                         width,
