@@ -21,7 +21,7 @@ import transformers
 import geobis
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj"]
-RATES = {"isospectral": 2e-4, "oft": 2e-3, "lora": 2e-3, "adam": 4e-4}
+RATES = {"isospectral": 5e-5, "oft": 5e-4, "lora": 1e-3, "adam": 2e-4}
 LENGTH = 128
 
 
@@ -70,13 +70,14 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     parser.add_argument("test_text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--method", choices=RATES, default="isospectral")
-    parser.add_argument("--lr", type=float, help="by default, a first guess for the method")
+    parser.add_argument("--lr", type=float, help="by default, one tuned for the method")
     parser.add_argument("--steps", type=int, default=100, help="the most steps")
     parser.add_argument("--seconds", type=float, default=math.inf, help="the most training time")
     parser.add_argument("--test-windows", type=int, default=32, help=f"of {LENGTH} tokens each")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
 
-    transformers.set_seed(0)
+    transformers.set_seed(options.seed)
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     training = read_text(options.training_text, tokenizer, 100_000)
     test = read_text(options.test_text, tokenizer, options.test_windows)
@@ -88,6 +89,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
             folder,
+            seed=options.seed,
             max_steps=options.steps,
             per_device_train_batch_size=2,
             per_device_eval_batch_size=2,

@@ -179,3 +179,13 @@ def test_an_optimizer_pickled_in_format_1_goes_on_and_takes_new_groups():
         optimizer.add_param_group({"params": [nn.Parameter(torch.eye(3))]})
     assert_identical(train(*loaded, range(20)), train(*expected, range(20)))
     assert_identical(loaded[1], expected[1])
+
+
+@pytest.mark.parametrize("optimizer", [geobis.SGD, geobis.Adam])
+@pytest.mark.parametrize("options", [{}, {"cell_size": 3}, {"scores": "proxy"}], ids=str)
+def test_the_state_follows_a_model_that_is_cast_in_a_run(optimizer, options):
+    cast, expected = build(optimizer, **options), build(optimizer, **options)
+    train(*cast, range(3)).double()
+    assert_close(
+        train(*cast, range(3, 10)).float().state_dict(), train(*expected, range(10)).state_dict()
+    )

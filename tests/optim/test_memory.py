@@ -81,3 +81,32 @@ def test_rows_and_free_weights_keep_the_usual_momentum(manifold):
 def test_a_memory_out_of_range_is_refused(memory):
     with pytest.raises(ValueError, match=r"memory=.*\[0, 1\)"):
         geobis.Adam([nn.Parameter(torch.eye(3))], memory=memory)
+
+
+@pytest.mark.parametrize("second_decay", [0.5, 0.9, 0.95, 0.999])
+def test_dead_rows_come_to_rest_whatever_the_second_decay(second_decay):
+    def farthest(memory):
+        torch.manual_seed(0)
+        weight, moves = nn.Parameter(torch.eye(24)), []
+        optimizer = geobis.Adam(
+            [weight], betas=(min(0.9, second_decay), second_decay), memory=memory
+        )
+        for step in range(500):
+            weight.grad = torch.randn(24, 24)
+            weight.grad[:4] *= step < 100
+            before = weight.detach().clone()
+            optimizer.step()
+            moves.append((weight.detach() - before).norm(dim=1).max())
+        return max(moves[100:])
+
+    assert farthest(0.99) < 1.5 * farthest(0)
+
+
+def test_the_automatic_memory_depends_on_the_manifold_and_is_saved():
+    groups = [
+        {"params": [nn.Parameter(torch.eye(4, 3))], "manifold": manifold}
+        for manifold in ("orthogonal", "grassmann", "isospectral")
+    ]
+    saved = geobis.Adam(groups).state_dict()["param_groups"]
+    assert [group["memory"] for group in saved] == [0.99, 0.99, 0]
+    assert "memory" not in groups[0]

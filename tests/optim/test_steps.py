@@ -279,3 +279,21 @@ def test_a_shared_budget_goes_where_the_gradient_is(design):
     assert torch.equal(quiet, before)
     blocks = optimizer.statistics()["parameter 1 of group 0/blocks"]
     assert blocks == pytest.approx(10, abs=6 if design == "bernoulli" else 0)
+
+
+@pytest.mark.parametrize("retraction", RETRACTIONS)
+@pytest.mark.parametrize("lr", [1e4, 1e6, 1e9])
+def test_a_huge_gradient_with_no_tangent_part_stays_on_the_manifold(retraction, lr):
+    weight = nn.Parameter(orthonormal(100, 16).float())
+    optimizer = geobis.SGD([weight], lr=lr, retraction=retraction)
+    for _ in range(40):
+        weight.grad = weight.detach().clone()
+        optimizer.step()
+        # Steps of a million times the gradient magnify its rounding, but that must not build up.
+        assert orthogonality_error(weight) < 1e-3
+
+
+def test_the_qr_step_survives_a_rounding_error_that_cancels_the_point():
+    start = torch.eye(300, 4) * (1 + 2**-15)
+    end = after(start, [-(2.0**14) * torch.eye(300, 4)], lr=1 + 2**-15)
+    assert_close(end, torch.eye(300, 4))

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor
 
 from geobis.kernels.operands import widen
-from geobis.kernels.rotations import identity_like, polar_factor
+from geobis.kernels.rotations import identity_like, orthonormal_factor, polar_factor
+
+# With its rows this near to the identity's, a Gram matrix has a condition number below 7.
+CHOLESKY_REACH = 0.75
 
 
 def _cayley(point: Tensor, tangent: Tensor) -> Tensor:
@@ -40,17 +43,16 @@ def _exponential(point: Tensor, tangent: Tensor) -> Tensor:
 
 
 def _qr(point: Tensor, tangent: Tensor) -> Tensor:
-    """Q of X + U, from a Cholesky factor of its Gram matrix I + UᴴU: two products in all."""
-    moved, identity = tangent.add_(point), identity_like(point)
-    for _ in range(2):
-        gram = moved.mH @ moved
-        triangle = torch.linalg.cholesky_ex(gram, upper=True).L
-        change = torch.linalg.solve_triangular(triangle, identity - triangle, upper=True)
-        moved = torch.baddbmm(moved, moved, change)
-        # Rounding errors grow with the Gram matrix's norm. A second pass removes them.
-        if gram.abs().sum(-1).max() < 4:
-            break
-    return moved
+    """Q of X + U. A short step takes two products, through its Gram matrix's Cholesky factor."""
+    moved, identity = point + tangent, identity_like(point)
+    gram = moved.mH @ moved
+    if not (gram - identity).abs().sum(-1).max() < CHOLESKY_REACH:
+        # Rounding leaves U a normal part, which at this size could make X + U singular.
+        along = point.mH @ tangent
+        return orthonormal_factor(moved.baddbmm_(point, along + along.mH, alpha=-0.5))
+    triangle = torch.linalg.cholesky_ex(gram, upper=True).L
+    change = torch.linalg.solve_triangular(triangle, identity - triangle, upper=True)
+    return point.copy_(moved).baddbmm_(moved, change)
 
 
 RETRACTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

@@ -96,10 +96,10 @@ class _Projected(Blocks):
         factors = factors.minimum(GENERATOR_CAP / norms.clamp(min=1e-30))
         point = self.point
         if (factors * norms).max() > SINGLE_PRECISION_NORM:
-            # A long step magnifies the point's own rounding error, so remove that first.
+            # A long step magnifies the rounding errors of both, so remove those first.
             point = widen(point)
             point = 1.5 * point - 0.5 * point @ (point.mH @ point)
-            tangent = widen(tangent)
+            tangent = project_tangent(point, widen(tangent), self.horizontal)
         step = tangent.mul_(-factors.to(tangent.real.dtype))
         self.point.copy_(RETRACTIONS[self.split.retraction](point, step))
 

@@ -32,6 +32,11 @@ class MomentumUpdate(NamedTuple):
     pace: float | Tensor = 1.0
     growth: float = 1.0
 
+    @property
+    def is_usual(self) -> bool:
+        """Whether the momentum simply becomes what is followed, so that one array holds both."""
+        return isinstance(self.pace, float) and self.pace == 1
+
 
 class CellStep(NamedTuple):
     """One partition step of a batch of matrices, in place.

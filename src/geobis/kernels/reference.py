@@ -59,11 +59,10 @@ def transpose(source: Tensor, target: Tensor) -> None:
 def update_momentum(momentum: Tensor, update: MomentumUpdate, healthy: Tensor | None) -> Tensor:
     """Apply the update in place, unless `healthy` is false, and return what the step follows."""
     gradient, decay, gain, pace, growth = update
-    usual = isinstance(pace, float) and pace == 1
-    if usual and healthy is None:
+    if update.is_usual and healthy is None:
         return momentum.mul_(decay).add_(gradient, alpha=gain)
     followed = stored = (momentum * decay).add_(gradient, alpha=gain)
-    if not usual:
+    if not update.is_usual:
         weight = pace if isinstance(pace, float) else pace.view(-1, 1, 1).to(momentum.dtype)
         stored = (momentum * growth).lerp_(followed, weight)
     momentum.copy_(gated(healthy, stored, momentum))

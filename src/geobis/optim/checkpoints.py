@@ -89,3 +89,13 @@ def restore_value(key: str, value: Any, parameter: Tensor) -> Any:
     dtype = working_type(parameter.dtype)
     dtype = value.dtype if key == "step" else dtype if value.is_complex() else dtype.to_real()
     return value.detach().to(parameter.device, dtype, copy=True)
+
+
+def follow(parameter: Tensor, state: dict[str, Any]) -> None:
+    """Bring the state along if its parameter was cast or moved since the last step."""
+    for key in _SHAPED_LIKE_THE_WEIGHT:
+        if key in state:
+            held = state[key]
+            if held.dtype != working_type(parameter.dtype) or held.device != parameter.device:
+                state.update({name: restore_value(name, state[name], parameter) for name in state})
+            return

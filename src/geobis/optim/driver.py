@@ -9,6 +9,7 @@ from torch import Tensor
 from geobis.geometry.constraints import constraint_error
 from geobis.geometry.layout import HALF_TYPES, local_part
 from geobis.optim import fused
+from geobis.optim.checkpoints import follow
 from geobis.optim.rules import Rule
 from geobis.optim.screening import Screening
 from geobis.optim.step import step
@@ -23,6 +24,7 @@ def step_constrained(
 ) -> dict[str, float]:
     """Step parameters, each given by its tracks and state. Returns statistics, if asked for."""
     for tracks, state in members:
+        follow(tracks[0].parameter, state)
         state["step"] = int(state.get("step", 0)) + 1
         refresh_master(tracks[0], state)
         rule.prepare(tracks[0], state, screening.healthy)
@@ -50,6 +52,7 @@ def step_euclidean(
     """Step unconstrained parameters; half-precision ones through a float32 master copy."""
     weights, gradients = [], []
     for parameter, state in zip(parameters, states, strict=True):
+        follow(parameter, state)
         weight = parameter
         if parameter.dtype in HALF_TYPES:
             master = state.get("master", parameter).float()

@@ -74,17 +74,22 @@ def step(
 def _job(track: Track, state: State, operands: Sequence[Any], rule: Rule, seed: int) -> Any:
     """The CPU kernel's view of (point, momentum, gradient, row sizes), if it can address them."""
     count, rows, columns = track.layout.oriented
-    needed = [(matrices, count * rows * columns) for matrices in operands[:3]]
+    needed = {
+        name: (matrices, count * rows * columns)
+        for name, matrices in zip(("point", "momentum", "gradient"), operands, strict=False)
+    }
     if rule.adaptive:
-        needed.append((operands[3], count * rows))
-        needed.append((state.get("gradient_rms"), count * rows if rows == columns else count))
+        needed["sizes"] = operands[3], count * rows
+        needed["roots"] = state.get("gradient_rms"), count * rows if rows == columns else count
     if "pace" in state:
-        needed.append((state["pace"], count))
-    kernels, dtype = _kernels(), working_type(track.parameter.dtype)
-    if not all(kernels.is_addressable(tensor, entries, dtype) for tensor, entries in needed):
-        return None
+        needed["pace"] = state["pace"], count
+    kernels, dtype, addresses = _kernels(), working_type(track.parameter.dtype), {}
+    for name, (tensor, entries) in needed.items():
+        if not kernels.is_addressable(tensor, entries, dtype):
+            return None
+        addresses[name] = tensor.data_ptr()
     key = 0 if track.plan.design == "dense" else track.stream(seed, state["step"]).key()
-    return kernels.Job(state["step"], key, *(tensor.data_ptr() for tensor, _ in needed))
+    return kernels.Job(state["step"], key, **addresses)
 
 
 @cache

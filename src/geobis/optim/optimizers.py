@@ -1,6 +1,6 @@
 """The two public optimizers."""
 
-from typing import Unpack
+from typing import Any, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
@@ -8,6 +8,8 @@ from torch.optim.optimizer import ParamsT
 from geobis.optim.optimizer import ManifoldOptimizer
 from geobis.optim.options import Options
 from geobis.optim.rules import AdamRule, SGDRule
+
+MEMORY = 0.99
 
 
 class SGD(ManifoldOptimizer):
@@ -65,6 +67,7 @@ class Adam(ManifoldOptimizer):
         weight_decay: Decoupled, and for Euclidean groups only.
         memory: While a matrix's gradients are mostly noise, the decay of its stored momentum
             rises from `betas[0]` up to this. With 0 the momentum is always `torch.optim.Adam`'s.
+            `"auto"` is 0.99 on the orthogonal and Grassmann manifolds, and otherwise 0.
         **options: `manifold`, `design`, `budget` and the others on the options page.
 
     Examples:
@@ -88,8 +91,17 @@ class Adam(ManifoldOptimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.0,
         *,
-        memory: float = 0.99,
+        memory: float | str = "auto",
         **options: Unpack[Options],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "memory": memory}, options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, or raise a `ValueError` that names the parameter and the fix."""
+        options = {**self.defaults, **param_group}
+        if options["memory"] == "auto":
+            # In fine-tuning the first gradients are soon stale, and remembering them overshoots.
+            remembers = options["manifold"] in ("orthogonal", "grassmann")
+            param_group = {**param_group, "memory": MEMORY if remembers else 0.0}
+        super().add_param_group(param_group)

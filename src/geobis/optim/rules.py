@@ -120,7 +120,8 @@ class AdamRule(Rule):
         self.decay, self.second_decay = float(betas[0]), float(betas[1])
         self.gain, self.eps = 1 - self.decay, float(group["eps"])
         check_number("memory", group["memory"], below=1)
-        self.least_pace = (1 - float(group["memory"])) / self.gain
+        # A dead row's momentum must fade faster than its divisor, or its steps would grow.
+        self.least_pace = (1 - min(float(group["memory"]), self.second_decay)) / self.gain
 
     def prepare(self, track: Track, state: State, healthy: Tensor | None) -> None:
         """Slow each matrix's momentum down as far as its gradients are noise."""

@@ -52,7 +52,7 @@ def _rates(update: MomentumUpdate) -> np.ndarray:
 
 
 def update_momentum(average: Tensor, update: MomentumUpdate, healthy: Tensor | None) -> Tensor:
-    if isinstance(update.pace, float) or healthy is not None:
+    if update.is_usual or healthy is not None:
         return reference.update_momentum(average, update, healthy)
     followed, gradient = average.new_empty(average.shape), update.gradient.contiguous()
     arguments = _addresses(gradient, average, gradient), _rates(update), followed.numpy()
@@ -170,9 +170,11 @@ def _step_small_cells(step: CellStep, cells: int) -> None:
 
 
 def _step_large_matrices(step: CellStep) -> None:
-    generator = (
-        step.momentum if step.update is None else update_momentum(step.momentum, step.update, None)
-    ) @ step.point.mT
+    followed = step.momentum
+    if step.update is not None:
+        followed = update_momentum(followed, step.update, None)
+    generator = followed @ step.point.mT
+    del followed
     spread, lengths, offset = step.scale
     arrays = [_array(part) for part in (generator, _transposed(generator), spread, lengths)]
     in_parallel(dense.skew, spread.numel(), 4 * generator.numel(), *arrays, offset)
