@@ -21,7 +21,7 @@ import transformers
 import geobis
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj"]
-RATES = {"isospectral": 5e-5, "oft": 5e-4, "lora": 1e-3, "adam": 2e-4}
+RATES = {"isospectral": 1e-4, "oft": 5e-4, "lora": 4e-3, "adam": 4e-4}
 LENGTH = 128
 
 
