@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from geobis.kernels.cpu.cayley import cayley_increment
 from geobis.kernels.cpu.momentum import update_row
 from geobis.kernels.cpu.simd import (
     add_totals,
@@ -75,63 +76,6 @@ def _add_dot_tile(
     add_totals(advance(target, pitch), b0, b1, b2, b3)
     add_totals(advance(target, 2 * pitch), c0, c1, c2, c3)
     add_totals(advance(target, 3 * pitch), d0, d1, d2, d3)
-
-
-@kernel
-def _invert(matrix: Any, size: int, pitch: int) -> None:
-    """Gauss–Jordan in place. The identity plus a skew matrix has pivots of at least 1."""
-    step = lanes(matrix)
-    for pivot in range(size):
-        source = advance(matrix, pivot * pitch)
-        inverse = 1.0 / source[pivot]
-        # With this entry, the row operations below also write the inverse's own column.
-        source[pivot] += 1.0
-        for index in range(size):
-            if index != pivot:
-                row = advance(matrix, index * pitch)
-                factor = splat(matrix, row[pivot] * inverse)
-                for column in range(0, size, step):
-                    store(row, column, load(row, column) - factor * load(source, column))
-        source[pivot] = 1.0
-        for column in range(0, size, step):
-            store(source, column, splat(matrix, inverse) * load(source, column))
-
-
-@kernel
-def _cayley_increment(
-    product: Any,
-    size: int,
-    pitch: int,
-    spread: Any,
-    lengths: Any,
-    offset: float,
-    step_size: float,
-    cap: float,
-    system: Any,
-) -> None:
-    """Replace the products M_i·X_j by R − I, with R the Cayley rotation of the cell's step."""
-    squares = 0.0
-    for i in range(size):
-        row, own_spread, own_length = advance(system, i * pitch), spread[i], lengths[i]
-        # The roots have a loop of their own, over whole vectors, so that it vectorises.
-        for j in range(i + -i % 8):
-            left, right = own_spread * lengths[j], spread[j] * own_length
-            row[j] = 1.0 / (np.sqrt(left * left + right * right) + offset)
-        row[i] = 0.0
-        for j in range(i):
-            entry = (np.float64(product[i * pitch + j]) - product[j * pitch + i]) * row[j]
-            row[j], system[j * pitch + i] = entry, -entry
-            squares += 2.0 * entry * entry
-    half = 0.5 * min(step_size, cap / np.sqrt(squares))
-    for i in range(size):
-        for j in range(size):
-            system[i * pitch + j] *= half
-        system[i * pitch + i] = 1.0
-    _invert(system, size, pitch)
-    for i in range(size):
-        system[i * pitch + i] -= 1.0
-        for j in range(size):
-            product[i * pitch + j] = 2.0 * system[i * pitch + j]
 
 
 @kernel
@@ -241,7 +185,7 @@ def rotate_cells(
                         pitch,
                         (advance(momentum, place), advance(gradient, place)),
                     )
-        _cayley_increment(
+        cayley_increment(
             product, size, pitch, cell_spread, cell_lengths, offset, step_size, cap, system
         )
         _add_increment(product, pitch, packed, stride, matrix, rows, width, order[index, end:])
