@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from geobis.optim import planning
+from geobis.optim import planning, schedule
 from tests.support import DESIGNS, assert_identical, build, train
 
 VARIANTS = [
@@ -143,8 +143,10 @@ def tensors(value):
     json.loads((Path(__file__).parent / "format_1.json").read_text(), object_hook=tensors),
     ids=lambda case: case["name"],
 )
-def test_format_1_still_loads_and_continues(case):
+def test_format_1_still_loads_and_continues(case, monkeypatch):
     # These states were stored by the first release. Never regenerate them.
+    # The schedule's estimates are no part of the format, so take its budget from the stored ones.
+    monkeypatch.setattr(schedule, "SMOOTHING", 1.0)
     weights = [nn.Parameter(weight.clone()) for weight in case["weights"]]
     optimizer = getattr(geobis, case["optimizer"])(
         [

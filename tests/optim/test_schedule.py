@@ -43,12 +43,25 @@ def test_the_budget_follows_the_gradients():
     assert drawn([spread] * 5 + [focused] * 60, costs=(9, 1)) == 3
 
 
+def test_the_budget_soon_forgets_the_first_gradients():
+    focused = torch.zeros(20, 20)
+    focused[0, 1] = 20
+    # A lone block has K* = 3, and the first gradients about 33.
+    assert drawn([torch.randn(20, 20)] * 10 + [focused] * 30, costs=(9, 1)) == 3
+
+
 def test_minibatch_noise_lowers_the_budget():
     noise = torch.randn(60, 20, 20)
     steady, noisy = (
         drawn(run, geobis.Adam, costs=(36, 1)) for run in (noise[:1].expand(60, -1, -1), noise)
     )
     assert noisy < steady / 2
+
+
+def test_under_pure_noise_the_budget_starts_where_it_settles():
+    noise = torch.randn(100, 20, 20)
+    first, last = (drawn(run, momentum=0.9, costs=(100, 1)) for run in (noise[:1], noise))
+    assert first == pytest.approx(last, rel=0.25)
 
 
 def test_measure_costs_fits_the_line_and_restores_the_run(monkeypatch):

@@ -15,7 +15,7 @@ _SHAPED_LIKE_THE_WEIGHT = ("momentum", "master", "momentum_buffer", "exp_avg", "
 
 
 def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A state in today's format, from which a run goes on as it would have."""
+    """A state in today's format. An Adam of version 1 keeps the usual momentum."""
     result = {**saved, "param_groups": [dict(group) for group in saved.get("param_groups", ())]}
     for group in result["param_groups"]:
         if group.get("format_version") == 1:

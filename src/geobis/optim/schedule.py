@@ -13,7 +13,9 @@ from geobis.optim.tracks import Work
 
 # The averages change slowly, so after the first steps they are refreshed only this often.
 REFRESH_INTERVAL = 10
-SMOOTHING = 0.7
+# The weight of the past, for each step since the last refresh. Early in a run b falls fast, and a
+# longer memory would go on paying for blocks that no longer help.
+SMOOTHING = 0.8
 
 
 def scheduled_budget(
@@ -29,8 +31,9 @@ def scheduled_budget(
     step = state["step"]
     if key not in state or step < REFRESH_INTERVAL or step % REFRESH_INTERVAL == 0:
         fresh = _measure(works, parts, rule, pooled)
+        past = SMOOTHING ** (REFRESH_INTERVAL if step > REFRESH_INTERVAL else 1)
         state[key] = [
-            SMOOTHING * old + (1 - SMOOTHING) * new
+            past * old + (1 - past) * new
             for old, new in zip(state.get(key, fresh), fresh, strict=True)
         ]
     a, b = state[key]
@@ -53,9 +56,12 @@ def _hidden_noise(work: Work, rule: Rule) -> float:
 
     Momentum hides minibatch noise from the scores, though the steps still add that noise up.
     """
+    step = work.state["step"]
     averaged = _mean_square(backend(work.followed).row_sizes(work.followed))
-    raw = _mean_square(work.sizes) * rule.momentum_weight(work.state["step"]) ** 2
-    return max(raw / averaged, 1.0) if averaged else 1.0
+    raw = _mean_square(work.sizes) * rule.momentum_weight(step) ** 2
+    # A young momentum averages fewer gradients by this factor, so it cannot yet show their noise.
+    youth = (1 + rule.decay**step) / (1 - rule.decay**step)
+    return youth * (max(raw / averaged, 1.0) if averaged else 1.0)
 
 
 def _mean_square(sizes: Tensor) -> float:

@@ -130,13 +130,19 @@ def rotate_pairs(
         for row in range(height):
             _prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
             store(panel, row * step, load_strip_until(advance(rows, row * width), column, width))
+        # A draw lists the pairs of one first row together, so that row stays in registers.
+        held, upper = 0, load_strip(panel, 0)
         for pair in range(len(first)):
+            if first[pair] != held:
+                store(panel, held * step, upper)
+                held, upper = first[pair], load_strip(panel, first[pair] * step)
             tangent, sine = splat_strip(panel, shears[0, pair]), splat_strip(panel, shears[1, pair])
             lower = load_strip(panel, second[pair] * step)
-            upper = load_strip(panel, first[pair] * step) + tangent * lower
+            upper += tangent * lower
             lower -= sine * upper
             store(panel, second[pair] * step, lower)
-            store(panel, first[pair] * step, upper + tangent * lower)
+            upper += tangent * lower
+        store(panel, held * step, upper)
         for row in range(height):
             _prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
             store_until(advance(rows, row * width), column, width, load_strip(panel, row * step))
