@@ -17,6 +17,8 @@ from benchmarks.racing import Run, Side, race
 from geobis.experiments.data import load_images
 from geobis.experiments.settings import MLP, Copy
 
+# These races last under a second, so one hiccup of the machine would decide them.
+REPEATS = 3
 DESIGNS: dict[str, dict[str, Any]] = {
     "default": {},
     "dense": {"design": "dense"},
@@ -137,7 +139,7 @@ def main(data_dir: Path | None) -> None:
     for problem, (_, guess, most) in PROBLEMS.items():
         for side in (contenders := sides(problem, data_dir)):
             side.run(guess, 0, 2)  # Loads the kernels.
-        runs = [standing.middle for standing in race(problem, contenders, most).values()]
+        runs = [standing.middle for standing in race(problem, contenders, most, REPEATS).values()]
         cells = [
             f"{figure(run.seconds)} ({run.steps})" if run.steps <= most else "missed"
             for run in runs

@@ -86,12 +86,20 @@ class Standing(NamedTuple):
         return sorted(self.runs, key=lambda run: run.seconds)[len(self.runs) // 2]
 
 
-def race(name: str, sides: Sequence[Side], most_steps: int) -> dict[str, Standing]:
-    """Run every side on every seed. Sides take turns, so a slow spell hits them alike."""
+def race(
+    name: str, sides: Sequence[Side], most_steps: int, repeats: int = 1
+) -> dict[str, Standing]:
+    """Run every side on every seed, and keep the quickest of `repeats` equal runs.
+
+    Sides take turns, so a slow spell hits them alike.
+    """
     standings = {side.name: Standing(tuned_rate(name, side, most_steps), []) for side in sides}
     for seed in RACE_SEEDS:
-        for side in sides:
-            rate, runs = standings[side.name]
-            runs.append(side.run(rate, seed, most_steps))
-            print(f"{name}: {side.name}, seed {seed}: {runs[-1][:3]}", flush=True)
+        rounds = [
+            [side.run(standings[side.name].rate, seed, most_steps) for side in sides]
+            for _ in range(repeats)
+        ]
+        for side, runs in zip(sides, zip(*rounds, strict=True), strict=True):
+            standings[side.name].runs.append(quickest := min(runs, key=lambda run: run.seconds))
+            print(f"{name}: {side.name}, seed {seed}: {quickest[:3]}", flush=True)
     return standings

@@ -44,11 +44,11 @@ def _exponential(point: Tensor, tangent: Tensor) -> Tensor:
 
 def _qr(point: Tensor, tangent: Tensor) -> Tensor:
     """Q of X + U. A short step takes two products, through its Gram matrix's Cholesky factor."""
-    moved, identity = point + tangent, identity_like(point)
+    moved, identity = tangent.add_(point), identity_like(point)
     gram = moved.mH @ moved
     if not (gram - identity).abs().sum(-1).max() < CHOLESKY_REACH:
         # Rounding leaves U a normal part, which at this size could make X + U singular.
-        along = point.mH @ tangent
+        along = point.mH @ (moved - point)
         return orthonormal_factor(moved.baddbmm_(point, along + along.mH, alpha=-0.5))
     triangle = torch.linalg.cholesky_ex(gram, upper=True).L
     change = torch.linalg.solve_triangular(triangle, identity - triangle, upper=True)
