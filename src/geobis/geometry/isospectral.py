@@ -35,8 +35,9 @@ class Isospectral(Geometry):
         return (matrices * 0).abs().max()
 
     def blocks(self, point: Tensor, direction: Direction, split: Split) -> Blocks:
-        scale, lengths = plain_scale(point), None
-        if direction.spread is not None:
+        if direction.spread is None:
+            scale, lengths = plain_scale(point), None
+        else:
             lengths = backend(point).row_sizes(point) * math.sqrt(point.shape[-1])
             scale = Scale(direction.spread, lengths, direction.eps)
         return PAIR_BLOCKS[split.kind](

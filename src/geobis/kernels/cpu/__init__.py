@@ -34,8 +34,9 @@ def _storage(matrices: Tensor) -> np.ndarray:
     return matrices.view(-1).numpy().reshape(-1, matrices.shape[-1])
 
 
-def _addresses(like: Tensor, *operands: Tensor) -> np.ndarray:
-    """Where each matrix of each operand starts, of shape (count, operands)."""
+def _addresses(*operands: Tensor) -> np.ndarray:
+    """Where each matrix of these equal-shaped batches starts, of shape (count, operands)."""
+    like = operands[0]
     if not all(is_addressable(operand, like.numel(), like.dtype) for operand in operands):
         raise RuntimeError(
             "A weight and its state differ in type or device. Build a new optimizer."
@@ -55,7 +56,7 @@ def update_momentum(average: Tensor, update: MomentumUpdate, healthy: Tensor | N
     if update.is_usual or healthy is not None:
         return reference.update_momentum(average, update, healthy)
     followed, gradient = average.new_empty(average.shape), update.gradient.contiguous()
-    arguments = _addresses(gradient, average, gradient), _rates(update), followed.numpy()
+    arguments = _addresses(average, gradient), _rates(update), followed.numpy()
     in_parallel(momentum.update_rows, average[..., 0].numel(), average.numel(), *arguments)
     return followed
 
@@ -160,10 +161,11 @@ def step_cells(step: CellStep, cells: int, retraction: str) -> None:
 def _step_small_cells(step: CellStep, cells: int) -> None:
     point, (spread, lengths, offset) = step.point, step.scale
     addresses, numbers = np.zeros((len(point), 3), np.int64), np.zeros((len(point), 6))
-    addresses[:, :2] = _addresses(point, point, step.momentum)
     numbers[:, 0], numbers[:, 1] = np.asarray(step.weight) * step.step_size, offset
-    if step.update is not None:
-        addresses[:, 2:] = _addresses(point, step.update.gradient)
+    if step.update is None:
+        addresses[:, :2] = _addresses(point, step.momentum)
+    else:
+        addresses[:] = _addresses(point, step.momentum, step.update.gradient)
         numbers[:, 2:] = _rates(step.update)
     tables = _array(step.order), _array(spread.to(point.dtype)), _array(lengths.to(point.dtype))
     rotate_in_parallel(addresses, numbers, *tables, cells, point.shape[2])
