@@ -21,6 +21,7 @@ from geobis.kernels.cpu.simd import (
     load_until,
     pointer,
     prefetch,
+    prefetch_strip,
     splat,
     splat_strip,
     start,
@@ -96,8 +97,7 @@ def _add_increment(
             first = second = third = fourth = splat_strip(packed, 0.0)
             factors = advance(increment, i * pitch)
             for row in range(i, min(i + TILE, len(coming))):
-                for line in range(column, column + strip_lanes(packed), lanes(packed)):
-                    prefetch(matrix, coming[row] * width + line)
+                prefetch_strip(matrix, coming[row] * width + column)
             for j in range(size):
                 strip = load_strip(packed, j * stride + column)
                 first += splat_strip(packed, factors[j]) * strip

@@ -7,10 +7,9 @@ import numpy as np
 from geobis.kernels.cpu.simd import (
     advance,
     kernel,
-    lanes,
     load_strip,
     load_strip_until,
-    prefetch,
+    prefetch_strip,
     splat_strip,
     start,
     store,
@@ -21,12 +20,6 @@ from geobis.kernels.cpu.simd import (
 
 # Rows by which a panel is prefetched. Its pieces lie too far apart for the processor to guess.
 LOOKAHEAD = 16
-
-
-@kernel
-def _prefetch_strip(base: Any, index: int) -> None:
-    for line in range(0, strip_lanes(base), lanes(base)):
-        prefetch(base, index + line)
 
 
 @kernel
@@ -109,8 +102,8 @@ def pair_products(
         backward = load_strip_until(row_i, whole, width) * load_strip_until(push_j, whole, width)
         coming = second[min(pair + 1, last_pair - 1)] * width
         for column in range(0, whole, step):
-            _prefetch_strip(rows, coming + column)
-            _prefetch_strip(pushes, coming + column)
+            prefetch_strip(rows, coming + column)
+            prefetch_strip(pushes, coming + column)
             forward += load_strip(push_i, column) * load_strip(row_j, column)
             backward += load_strip(row_i, column) * load_strip(push_j, column)
         result[pair] = total(forward - backward)
@@ -128,7 +121,7 @@ def rotate_pairs(
     panel = advance(start(scratch), (-np.int64(scratch.ctypes.data) % 64) // scratch.itemsize)
     for column in range(first_panel * step, min(last_panel * step, width), step):
         for row in range(height):
-            _prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
+            prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
             store(panel, row * step, load_strip_until(advance(rows, row * width), column, width))
         # A draw lists the pairs of one first row together, so that row stays in registers.
         held, upper = 0, load_strip(panel, 0)
@@ -144,7 +137,7 @@ def rotate_pairs(
             upper += tangent * lower
         store(panel, held * step, upper)
         for row in range(height):
-            _prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
+            prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
             store_until(advance(rows, row * width), column, width, load_strip(panel, row * step))
     # Numba frees an array after its last use, and pointers into it do not count as uses.
     scratch[0] = 0

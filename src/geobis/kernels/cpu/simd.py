@@ -200,6 +200,13 @@ def prefetch(_: Any, base: Any, index: Any) -> Any:
     return types.void(base, types.intp), emit
 
 
+@kernel
+def prefetch_strip(base: Any, index: int) -> None:
+    """Prefetch the strip at `base[index]`."""
+    for line in range(0, strip_lanes(base), lanes(base)):
+        prefetch(base, index + line)
+
+
 @intrinsic
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes."""
