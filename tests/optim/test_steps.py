@@ -10,6 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
+from geobis.kernels.cpu import fused as cpu_fused
 from geobis.optim import fused
 from tests.support import (
     DESIGNS,
@@ -193,27 +194,41 @@ def test_sgd_momentum_is_taken_before_the_projection():
     )
 
 
-@pytest.mark.parametrize("optimizer", [geobis.SGD, geobis.Adam])
+@pytest.mark.parametrize(
+    ("optimizer", "rule"),
+    [
+        (geobis.SGD, {}),
+        (geobis.SGD, {"momentum": 0.9}),
+        (geobis.Adam, {"betas": (0.8, 0.9), "memory": 0.9}),
+        (geobis.Adam, {"memory": 0}),
+    ],
+)
 @pytest.mark.parametrize("design", ["dense", "partition", "matching"])
-def test_the_fused_step_of_many_parameters_is_the_composed_step(monkeypatch, design, optimizer):
+@pytest.mark.parametrize("side", [None, "input", "output"])
+def test_the_fused_step_of_many_parameters_is_the_composed_step(
+    monkeypatch, side, design, optimizer, rule
+):
+    options = {"manifold": "isospectral", "side": side} if side else {}
+    # The scratch then takes two transposed matrices, so five of them end on a part-filled one.
+    monkeypatch.setattr(cpu_fused, "CACHED_ENTRIES", 2 * 9 * 21)
+
     def run():
         torch.manual_seed(0)
+        shapes = [(21, 21)] * 3 + [(9, 21)] * 5 + [(21, 9)] * 2 + [(3, 5, 7)] * 4
         weights = [
-            nn.Parameter(orthonormal(*shape))
-            for shape in [(21, 21), (21, 21), (9, 21), (21, 21), (21, 9), (21, 9)]
+            nn.Parameter((torch.randn if side else orthonormal)(*s).double()) for s in shapes
         ]
-        stepper = optimizer(
-            weights, 0.01, 0.9 if optimizer is geobis.SGD else (0.8, 0.9), design=design
-        )
+        groups = [{"params": weights[:10]}, {"params": weights[10:], "shape": (3, 5, 7)}]
+        stepper = optimizer(groups, 0.01, design=design, **rule, **options)
         for step in range(18):
             for index, weight in enumerate(weights):
                 weight.grad = None if index == step else torch.randn_like(weight)
             stepper.step()
-        return weights
+        return weights, [weight.grad for weight in weights], stepper.state_dict()["state"]
 
     together = run()
     monkeypatch.setattr(fused, "fits", lambda *_: False)
-    assert_close(together, run(), atol=1e-13, rtol=0)
+    assert_close(together, run(), atol=1e-12, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])

@@ -11,11 +11,12 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from geobis.designs.base import Allowance
 from geobis.designs.partitions import draw_partition, partition_weight
 from geobis.geometry.givens import Givens
-from geobis.geometry.layout import working_type
+from geobis.geometry.layout import is_sharded, working_type
 from geobis.kernels import backend
 from geobis.kernels.operands import CellStep
 from geobis.kernels.reference import LARGEST_SMALL_CELL
@@ -51,36 +52,56 @@ def step(
     group: Mapping[str, Any],
 ) -> None:
     """Step tracks that `fits` accepts."""
-    seed, alike = group["seed"], defaultdict(list)
+    alike = defaultdict(list)
     for track, state in members:
         parameter, gradient = track.parameter, track.parameter.grad
         on_cpu = parameter.is_cpu and not parameter.is_complex() and screening.healthy is None
-        if not (on_cpu and group["manifold"] == "orthogonal" and has_small_cayley_cells(track)):
-            _step_anywhere(Work(track, state, rule.averaging, screening), rule, seed)
+        one_sided = track.last and not track.side
+        if not (on_cpu and one_sided and has_small_cayley_cells(track)):
+            _step_anywhere(Work(track, state, rule.averaging, screening), rule, group["seed"])
             continue
-        momentum = state.get("momentum") if rule.averaging else gradient
-        stored = parameter, momentum, gradient, screening.sizes[parameter]
-        in_place = not track.plan.transposed and not track.corrects_at(state["step"])
-        if in_place and (job := _job(track, state, stored, rule, seed)):
+        momentum = _turned_momentum(track, state) if rule.averaging else gradient
+        sizes = None if track.layout.transposed else screening.sizes[parameter]
+        job = _job(track, state, (parameter, momentum, gradient), sizes, rule, group)
+        if job and not track.corrects_at(state["step"]):
             alike[track.layout, track.plan, parameter.dtype].append((track, job))
         else:
-            # What needs copies, new state or a correction goes alone, to keep the peak memory low.
-            _step_alone(Work(track, state, rule.averaging, screening), rule, seed)
-    for together in alike.values():
-        _launch(together[0][0], [job for _, job in together], rule)
+            # What needs casts, new state or a correction goes alone, to keep the peak memory low.
+            _step_alone(Work(track, state, rule.averaging, screening), rule, group)
+    for (layout, _, _), together in alike.items():
+        launch = _kernels().step_transposed if layout.transposed else _kernels().step
+        launch([job for _, job in together], *_settings(together[0][0], rule, group))
         torch.autograd.graph.increment_version([track.parameter for track, _ in together])
 
 
-def _job(track: Track, state: State, operands: Sequence[Any], rule: Rule, seed: int) -> Any:
-    """The CPU kernel's view of (point, momentum, gradient, row sizes), if it can address them."""
+def _turned_momentum(track: Track, state: State) -> Tensor | None:
+    """The momentum as it is stepped, if that is a view."""
+    momentum = state.get("momentum")
+    if momentum is None or not track.layout.transposed or is_sharded(momentum):
+        return momentum
+    turned = momentum.reshape(track.layout[:3]).mT
+    return turned if turned.data_ptr() == momentum.data_ptr() else None
+
+
+def _job(
+    track: Track,
+    state: State,
+    matrices: Sequence[Any],
+    sizes: Tensor | None,
+    rule: Rule,
+    group: Mapping[str, Any],
+) -> Any:
+    """The CPU kernel's view of (point, momentum, gradient), if it can address them."""
     count, rows, columns = track.layout.oriented
     needed = {
-        name: (matrices, count * rows * columns)
-        for name, matrices in zip(("point", "momentum", "gradient"), operands, strict=False)
+        name: (tensor, count * rows * columns)
+        for name, tensor in zip(("point", "momentum", "gradient"), matrices, strict=True)
     }
+    if sizes is not None:
+        needed["sizes"] = sizes, count * rows
     if rule.adaptive:
-        needed["sizes"] = operands[3], count * rows
-        needed["roots"] = state.get("gradient_rms"), count * rows if rows == columns else count
+        pooled = rows != columns and group["manifold"] == "orthogonal"
+        needed["roots"] = state.get("gradient_rms"), count if pooled else count * rows
     if "pace" in state:
         needed["pace"] = state["pace"], count
     kernels, dtype, addresses = _kernels(), working_type(track.parameter.dtype), {}
@@ -88,32 +109,36 @@ def _job(track: Track, state: State, operands: Sequence[Any], rule: Rule, seed: 
         if not kernels.is_addressable(tensor, entries, dtype):
             return None
         addresses[name] = tensor.data_ptr()
-    key = 0 if track.plan.design == "dense" else track.stream(seed, state["step"]).key()
+    key = 0 if track.plan.design == "dense" else track.stream(group["seed"], state["step"]).key()
     return kernels.Job(state["step"], key, **addresses)
 
 
 @cache
 def _kernels() -> Any:
     # Importing geobis must not load Numba.
-    return importlib.import_module("geobis.kernels.cpu.orthogonal")
+    return importlib.import_module("geobis.kernels.cpu.fused")
 
 
-def _launch(track: Track, jobs: list[Any], rule: Rule) -> None:
+def _settings(track: Track, rule: Rule, group: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The form and the rates of a launch."""
     kernels, shape = _kernels(), track.layout.oriented
     cells, weight = partition_weight(shape[1], track.plan.cell_size)
+    dtype, orthogonal = working_type(track.parameter.dtype), group["manifold"] == "orthogonal"
     rates = kernels.Rates(rule.lr * weight, rule.decay, rule.gain, rule.second_decay, rule.eps)
-    kernels.step(jobs, shape, working_type(track.parameter.dtype), cells, rates)
+    return kernels.Form(shape, dtype, cells, orthogonal), rates
 
 
-def _step_alone(work: Work, rule: Rule, seed: int) -> None:
+def _step_alone(work: Work, rule: Rule, group: Mapping[str, Any]) -> None:
+    sizes = None
     if rule.adaptive:
         work.roots()
-    operands = work.point, work.momentum, work.gradient, work.sizes
-    if not (job := _job(work.track, work.state, operands, rule, seed)):
+        sizes = work.sizes
+    matrices = work.point, work.momentum, work.gradient
+    if not (job := _job(work.track, work.state, matrices, sizes, rule, group)):
         raise RuntimeError(
             f"{work.track.name} and its state differ in type or device. Build a new optimizer."
         )
-    _launch(work.track, [job], rule)
+    _kernels().step([job], *_settings(work.track, rule, group))
     work.store(moved=True)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from geobis.kernels import reference
 from geobis.kernels.cpu import dense, givens, momentum, rows, sampling
 from geobis.kernels.cpu.cells import rotate_in_parallel
-from geobis.kernels.cpu.orthogonal import is_addressable
+from geobis.kernels.cpu.fused import is_addressable, starts
 from geobis.kernels.cpu.simd import STRIP_BYTES
 from geobis.kernels.cpu.threads import in_parallel
 from geobis.kernels.operands import (
@@ -84,9 +84,9 @@ def row_sizes(matrices: Tensor) -> Tensor:
 
 
 def transpose(source: Tensor, target: Tensor) -> None:
-    tasks = len(source) * -(-source.shape[2] // rows.BAND)
-    written = _storage(target).reshape(target.shape)
-    in_parallel(rows.transpose, tasks, source.numel(), _array(source), written)
+    read, written = _array(source), _storage(target).reshape(target.shape)
+    _, height, width = source.shape
+    rows.transpose_in_parallel(starts(read), starts(written), height, width, written)
 
 
 def _transposed(squares: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from geobis.kernels.cpu.simd import (
     total,
     transpose_tile,
 )
+from geobis.kernels.cpu.threads import in_parallel
 
 BAND = 64
 
@@ -49,16 +50,16 @@ def row_sizes(first_row: int, last_row: int, places: Any, sizes: Any) -> None:
 
 
 @kernel
-def transpose(first_task: int, last_task: int, source: Any, target: Any) -> None:
-    """Transpose bands of `BAND` source columns, counted across the batch."""
-    _, height, width = source.shape
+def transpose(
+    first_task: int, last_task: int, sources: Any, targets: Any, height: int, width: int, like: Any
+) -> None:
+    """Transpose bands of `BAND` source columns, counted across the matrices at these addresses."""
     bands = -(-width // BAND)
-    side = lanes(start(source))
+    side = lanes(start(like))
     for task in range(first_task, last_task):
         index, left = task // bands, task % bands * BAND
         right = min(left + BAND, width)
-        reading = advance(start(source), index * height * width)
-        writing = advance(start(target), index * height * width)
+        reading, writing = pointer(sources[index], like), pointer(targets[index], like)
         for top in range(0, height, side):
             for column in range(left, right, side):
                 if top + side <= height and column + side <= width:
@@ -75,3 +76,18 @@ def transpose(first_task: int, last_task: int, source: Any, target: Any) -> None
                 for j in range(column, min(column + side, width)):
                     for i in range(top, min(top + side, height)):
                         writing[j * height + i] = reading[i * width + j]
+
+
+def measure_in_parallel(addresses: Any, width: int, sizes: Any) -> None:
+    """Launch `row_sizes` on matrices of one shape, each with its row of `sizes`."""
+    places = np.empty((len(addresses), 4), np.int64)
+    places[:, 0], places[:, 1] = addresses, width
+    places[:, 2] = np.arange(0, sizes.size, sizes.shape[1])
+    places[:, 3] = places[:, 2] + sizes.shape[1]
+    in_parallel(row_sizes, sizes.size, sizes.size * width, places, sizes.reshape(-1))
+
+
+def transpose_in_parallel(sources: Any, targets: Any, height: int, width: int, like: Any) -> None:
+    """Launch `transpose` on sources of this shape, whose entries have the type of `like`'s."""
+    tasks, work = len(sources) * -(-width // BAND), len(sources) * height * width
+    in_parallel(transpose, tasks, work, sources, targets, height, width, like)

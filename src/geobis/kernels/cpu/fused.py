@@ -1,4 +1,4 @@
-"""The whole default step for many orthogonal matrices of one shape, in two launches.
+"""The whole default step for many matrices of one shape, in a few launches.
 
 For small matrices, the Python around each tensor operation costs more than the arithmetic. So the
 kernels here take addresses, and also do Adam's second moment and the draw's random numbers.
@@ -12,8 +12,22 @@ import torch
 from torch import Tensor
 
 from geobis.kernels.cpu.cells import rotate_in_parallel
+from geobis.kernels.cpu.rows import measure_in_parallel, transpose_in_parallel
 from geobis.kernels.cpu.sampling import random_bits
 from geobis.kernels.cpu.simd import advance, kernel, pointer
+
+# The entries that one thread transposes, rotates and transposes back while they are in its cache.
+CACHED_ENTRIES = 2**19
+
+
+class Form(NamedTuple):
+    """What the jobs of one launch have in common. `shape` speaks of the turned matrices."""
+
+    shape: tuple[int, int, int]
+    dtype: torch.dtype
+    cells: int
+    #: Otherwise the rows may have any length, which Adam's divisor takes in.
+    orthogonal: bool
 
 
 class Job(NamedTuple):
@@ -56,12 +70,16 @@ def is_addressable(tensor: Any, entries: int, dtype: torch.dtype) -> bool:
 
 
 @kernel
-def _prepare(table: Any, rates: Any, width: int, addresses: Any, numbers: Any, spread: Any) -> None:
+def _prepare(
+    table: Any, rates: Any, width: int, orthogonal: bool, addresses: Any, numbers: Any, spread: Any
+) -> None:
     """Update the second moments, and lay out the cell kernel's tables."""
     step_size, decay, gain, second_decay, eps = rates
     count, height = len(spread) // len(table), spread.shape[1]
-    # A square matrix has a root for each row, and any other one root in all.
-    kept = height if height == width else 1
+    # A thin orthogonal matrix has one root in all, and any other a root for each row.
+    kept = 1 if orthogonal and height != width else height
+    # An isospectral matrix's lengths come as root mean squares, so the rest of them goes here.
+    stretch = np.sqrt((1 + width / height) / 2 if orthogonal else width)
     for index in range(len(spread)):
         matrix = index % count
         steps, _, point, momentum, gradient, all_sizes, all_roots, paces = table[index // count]
@@ -84,20 +102,18 @@ def _prepare(table: Any, rates: Any, width: int, addresses: Any, numbers: Any, s
                 squares += np.float64(sizes[row]) ** 2
             past = second_decay * np.float64(roots[slot]) ** 2
             roots[slot] = np.sqrt(past + (1 - second_decay) * squares * kept / height)
-        factor = first / second * np.sqrt((1 + width / height) / 2)
+        factor = first / second * stretch
         for row in range(height):
             spread[index, row] = roots[min(row, kept - 1)] * factor
 
 
-def step(
-    jobs: Sequence[Job], shape: tuple[int, int, int], dtype: torch.dtype, cells: int, rates: Rates
-) -> None:
-    """Step tall or square matrices of this shape, whose tensors the caller knows addressable."""
-    count, height, width = shape
+def step(jobs: Sequence[Job], form: Form, rates: Rates) -> None:
+    """Step matrices whose tensors the caller knows addressable."""
+    (count, height, width), dtype, cells, orthogonal = form
     matrices = len(jobs) * count
     addresses, numbers = np.empty((matrices, 3), np.int64), np.empty((matrices, 6))
     spread = np.zeros((matrices, height), f"f{dtype.itemsize}")
-    _prepare(np.array(jobs), tuple(rates), width, addresses, numbers, spread)
+    _prepare(np.array(jobs), tuple(rates), width, orthogonal, addresses, numbers, spread)
     order = np.empty((matrices, height), np.int64)
     if cells == 1:
         order[:] = np.arange(height)
@@ -106,5 +122,48 @@ def step(
             random_bits(job.key, bits)
         order = order.argsort()
     lengths = np.empty_like(spread)
-    lengths.fill(1)
+    if orthogonal or not rates.eps:
+        lengths.fill(1)
+    else:
+        measure_in_parallel(addresses[:, 0], width, lengths)
     rotate_in_parallel(addresses, numbers, order, spread, lengths, cells, width)
+
+
+def step_transposed(jobs: Sequence[Job], form: Form, rates: Rates) -> None:
+    """The same, for weights and gradients that are stored transposed. `Job.sizes` is not read.
+
+    A few at a time pass through one scratch. Fresh copies of each would cost more in page faults
+    and in traffic between the cores than the step itself.
+    """
+    count, height, width = form.shape
+    together = torch.get_num_threads() * (CACHED_ENTRIES // (count * height * width))
+    together = min(max(together, 1), len(jobs))
+    scratch = torch.empty(2, together, *form.shape, dtype=form.dtype, device="cpu").numpy()
+    sizes = np.empty((together * count, height), scratch.dtype)
+    copies, size_starts = starts(scratch).reshape(2, -1), starts(sizes[:, None])
+    for begin in range(0, len(jobs), together):
+        some = jobs[begin : begin + together]
+        points, gradients = copies[:, : len(some) * count]
+        stored = np.array([(job.point, job.gradient) for job in some]).T
+        stored = (stored[..., None] + (points[:count] - points[0])).reshape(2, -1)
+        transpose_in_parallel(stored[1], gradients, width, height, sizes)
+        if rates.eps:
+            measure_in_parallel(gradients, width, sizes[: len(gradients)])
+        transpose_in_parallel(stored[0], points, width, height, sizes)
+        turned = [
+            job._replace(
+                point=points[first],
+                momentum=gradients[first] if job.momentum == job.gradient else job.momentum,
+                gradient=gradients[first],
+                sizes=size_starts[first],
+            )
+            for job, first in zip(some, range(0, len(points), count), strict=True)
+        ]
+        step(turned, form, rates)
+        transpose_in_parallel(points, stored[0], height, width, sizes)
+
+
+def starts(matrices: np.ndarray) -> np.ndarray:
+    """The address of each matrix of a contiguous batch."""
+    size = matrices.itemsize * matrices.shape[-2] * matrices.shape[-1]
+    return np.arange(0, matrices.nbytes, size) + matrices.ctypes.data
