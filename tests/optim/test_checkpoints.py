@@ -140,20 +140,24 @@ def tensors(value):
 
 @pytest.mark.parametrize(
     "case",
-    json.loads((Path(__file__).parent / "format_1.json").read_text(), object_hook=tensors),
-    ids=lambda case: case["name"],
+    [
+        pytest.param(case, id=f"{path.stem}-{case['name']}")
+        for path in sorted(Path(__file__).parent.glob("format_*.json"))
+        for case in json.loads(path.read_text(), object_hook=tensors)
+    ],
 )
-def test_format_1_still_loads_and_continues(case, monkeypatch):
-    # These states were stored by the first release. Never regenerate them.
-    # The schedule's estimates are no part of the format, so take its budget from the stored ones.
-    monkeypatch.setattr(schedule, "SMOOTHING", 1.0)
+def test_every_stored_format_loads_and_continues(case, monkeypatch):
+    # These stand for what users have stored. Never regenerate them.
+    if case["param_groups"][0]["format_version"] == 1:
+        # The schedule's estimates are no part of the format, so take its budget from those stored.
+        monkeypatch.setattr(schedule, "SMOOTHING", 1.0)
     weights = [nn.Parameter(weight.clone()) for weight in case["weights"]]
     optimizer = getattr(geobis, case["optimizer"])(
         [
             {
                 "params": [weight],
                 "manifold": group["manifold"],
-                "side": "both" if group["manifold"] == "isospectral" else "input",
+                "side": group["side"] if group["manifold"] == "isospectral" else "input",
             }
             for weight, group in zip(weights, case["param_groups"], strict=True)
         ]
@@ -167,7 +171,8 @@ def test_format_1_still_loads_and_continues(case, monkeypatch):
     assert_close([weight.detach() for weight in weights], case["next_weights"])
     groups = optimizer.state_dict()["param_groups"]
     assert {group["format_version"] for group in groups} == {2}
-    assert all(group.get("memory", 0) == 0 for group in groups)
+    for group, stored in zip(groups, case["param_groups"], strict=True):
+        assert group.get("memory", 0) == stored.get("memory", 0)
 
 
 def test_an_optimizer_pickled_in_format_1_goes_on_and_takes_new_groups():

@@ -132,35 +132,37 @@ def step(jobs: Sequence[Job], form: Form, rates: Rates) -> None:
 def step_transposed(jobs: Sequence[Job], form: Form, rates: Rates) -> None:
     """The same, for weights and gradients that are stored transposed. `Job.sizes` is not read.
 
-    A few at a time pass through one scratch. Fresh copies of each would cost more in page faults
-    and in traffic between the cores than the step itself.
+    A few at a time pass through one scratch, which stays in cache. Fresh copies of each would cost
+    as much again in page faults and launches.
     """
     count, height, width = form.shape
     together = torch.get_num_threads() * (CACHED_ENTRIES // (count * height * width))
     together = min(max(together, 1), len(jobs))
-    scratch = torch.empty(2, together, *form.shape, dtype=form.dtype, device="cpu").numpy()
-    sizes = np.empty((together * count, height), scratch.dtype)
-    copies, size_starts = starts(scratch).reshape(2, -1), starts(sizes[:, None])
+    # PyTorch aligns to cache lines, and NumPy does not.
+    scratch = torch.empty(2, together * count, height, width, dtype=form.dtype, device="cpu")
+    copies = starts(scratch.numpy()).reshape(2, -1)
+    sizes = like = np.empty((together * count, height), f"f{form.dtype.itemsize}")
+    shifts = copies[0, :count] - copies[0, 0]
     for begin in range(0, len(jobs), together):
         some = jobs[begin : begin + together]
-        points, gradients = copies[:, : len(some) * count]
-        stored = np.array([(job.point, job.gradient) for job in some]).T
-        stored = (stored[..., None] + (points[:count] - points[0])).reshape(2, -1)
-        transpose_in_parallel(stored[1], gradients, width, height, sizes)
+        points = np.add.outer([job.point for job in some], shifts).ravel()
+        gradients = np.add.outer([job.gradient for job in some], shifts).ravel()
+        point_copies, gradient_copies = copies[:, : len(points)]
+        transpose_in_parallel(gradients, gradient_copies, width, height, like)
         if rates.eps:
-            measure_in_parallel(gradients, width, sizes[: len(gradients)])
-        transpose_in_parallel(stored[0], points, width, height, sizes)
+            measure_in_parallel(gradient_copies, width, sizes[: len(points)])
+        transpose_in_parallel(points, point_copies, width, height, like)
         turned = [
             job._replace(
-                point=points[first],
-                momentum=gradients[first] if job.momentum == job.gradient else job.momentum,
-                gradient=gradients[first],
-                sizes=size_starts[first],
+                point=point_copies[first],
+                momentum=gradient_copies[first] if job.momentum == job.gradient else job.momentum,
+                gradient=gradient_copies[first],
+                sizes=sizes[first].ctypes.data,
             )
             for job, first in zip(some, range(0, len(points), count), strict=True)
         ]
         step(turned, form, rates)
-        transpose_in_parallel(points, stored[0], height, width, sizes)
+        transpose_in_parallel(point_copies, points, height, width, like)
 
 
 def starts(matrices: np.ndarray) -> np.ndarray:
