@@ -2,56 +2,75 @@
 
 import json
 import os
-import subprocess
 import sys
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from statistics import fmean
+from subprocess import PIPE, Popen
 
 from benchmarks.page import figure, publish, table
-from benchmarks.racing import RACE_SEEDS, TUNING_SEEDS, climb
+from benchmarks.racing import TUNING_SEEDS, climb
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "finetune_language_model.py"
+METHODS = ("isospectral", "oft", "lora", "adam")
 SECONDS = 90
-TUNING_STEPS = 40
-# The close race has every seed, and the others one.
-SEEDS = {
-    "isospectral": RACE_SEEDS,
-    "oft": RACE_SEEDS,
-    "lora": RACE_SEEDS[:1],
-    "adam": RACE_SEEDS[:1],
-}
+SEEDS = range(5)
+# About as many as the race takes: a shorter run favours a higher rate.
+TUNING_STEPS = 55
+READY = "ready for a step\n"
+Result = dict[str, float]
 
 
-def _run(folder: Path, method: str, lr: float, *flags: str) -> dict[str, float]:
-    """The example's result and peak memory, from a process of its own."""
+def _steps(folder: Path, method: str, lr: float, *flags: str) -> Iterator[Result | None]:
+    """Run the example. Yields None whenever it waits, and at last its result and peak memory."""
     texts = [folder / "wiki.valid.tokens", folder / "wiki.test.tokens"]
-    command = [sys.executable, EXAMPLE, *texts, f"--method={method}", f"--lr={lr}", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        result = json.loads(process.stdout.readlines()[-1])  # type: ignore[union-attr]
-        return {**result, "memory": os.wait4(process.pid, 0)[2].ru_maxrss / 2**20}
+    flags = f"--method={method}", f"--lr={lr}", *flags
+    command = [sys.executable, "-m", "benchmarks.contender", *texts, *flags]
+    with Popen(command, stdin=PIPE, stdout=PIPE, text=True) as process:
+        for line in process.stdout:
+            if line == READY:
+                yield None
+                print(file=process.stdin, flush=True)
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"The run with {' '.join(flags)} failed.")
+    yield {**json.loads(line), "memory": usage.ru_maxrss / 2**20}
 
 
-def _short_run(folder: Path, method: str, lr: float, best: float) -> float:
+def _in_turns(folder: Path, rates: dict[str, float], *flags: str) -> dict[str, Result]:
+    """Run the methods a step at a time in turn, so that a slow spell hits them alike."""
+    running = {method: _steps(folder, method, lr, *flags) for method, lr in rates.items()}
+    results: dict[str, Result] = {}
+    while waiting := [method for method in running if method not in results]:
+        for method in waiting:
+            if result := next(running[method]):
+                results[method] = result
+    return results
+
+
+def _trial(folder: Path, method: str, lr: float, best: float) -> float:
     # A stride of its own puts all but the first of these windows outside the final test's.
-    flags = f"--steps={TUNING_STEPS}", "--test-windows=13", f"--seed={TUNING_SEEDS[0]}"
-    return round(_run(folder, method, lr, *flags)["perplexity"], 2)
+    flags = f"--steps={TUNING_STEPS}", "--test-windows=13"
+    runs = [_in_turns(folder, {method: lr}, *flags, f"--seed={seed}") for seed in TUNING_SEEDS[:2]]
+    return round(fmean(run[method]["perplexity"] for run in runs), 2)
 
 
 def tuned_rate(folder: Path, method: str) -> float:
     # Here, so that the other benchmarks need no extra `finetune`.
     from examples.finetune_language_model import RATES
 
-    return climb(f"finetune: {method}", partial(_short_run, folder, method), RATES[method])
+    # Between two doublings the perplexity changes by more than it does between the methods.
+    return climb(f"finetune: {method}", partial(_trial, folder, method), RATES[method], 2**0.5)
 
 
-def _row(method: str, lr: float, runs: list[dict[str, float]]) -> list[str]:
+def _row(method: str, lr: float, runs: list[Result]) -> list[str]:
     return [
         method,
         f"{lr:g}",
         ", ".join(str(run["steps"]) for run in runs),
         figure(fmean(run["seconds"] / (run["steps"] - 1) for run in runs)),
         ", ".join(f"{run['perplexity']:.2f}" for run in runs),
+        f"{fmean(run['perplexity'] for run in runs):.2f}",
         figure(max(run["memory"] for run in runs)),
     ]
 
@@ -60,15 +79,14 @@ def main(data_dir: Path | None) -> None:
     if data_dir is None:
         raise SystemExit("Give --data-dir a folder with wikitext-2/wiki.{valid,test}.tokens.")
     folder = data_dir / "wikitext-2"
-    rates = {method: tuned_rate(folder, method) for method in SEEDS}
-    runs: dict[str, list[dict[str, float]]] = {method: [] for method in SEEDS}
-    for seed in RACE_SEEDS:
-        for method in (method for method in SEEDS if seed in SEEDS[method]):
-            flags = f"--seconds={SECONDS}", "--steps=10000", f"--seed={seed}"
-            runs[method].append(_run(folder, method, rates[method], *flags))
-            print(f"finetune: {method}, seed {seed}: {runs[method][-1]}", flush=True)
-    untrained = _run(folder, "adam", 0.0, "--steps=1")["perplexity"]
-    header = ["Method", "lr", "Steps, by seed", "Seconds a step", "Perplexity, by seed"]
-    rows = [_row(method, rates[method], runs[method]) for method in SEEDS]
-    first = ["as pretrained", "–", "0", "–", f"{untrained:.2f}", "–"]
+    rates = {method: tuned_rate(folder, method) for method in METHODS}
+    races = []
+    for seed in SEEDS:
+        flags = f"--seconds={SECONDS}", "--steps=10000", f"--seed={seed}"
+        races.append(_in_turns(folder, rates, *flags))
+        print(f"finetune, seed {seed}: {races[-1]}", flush=True)
+    untrained = _in_turns(folder, {"adam": 0.0}, "--steps=1")["adam"]["perplexity"]
+    header = ["Method", "lr", "Steps, by seed", "Seconds a step", "Perplexity, by seed", "Mean"]
+    rows = [_row(method, lr, [race[method] for race in races]) for method, lr in rates.items()]
+    first = ["as pretrained", "–", "0", "–", "–", f"{untrained:.2f}", "–"]
     publish("finetune", table([*header, "Peak memory (GiB)"], [first, *rows]))

@@ -36,29 +36,33 @@ class Side:
     tuning_seeds: int = 3
 
 
-def climb(key: str, cost: Callable[[float, float], float], guess: float) -> float:
-    """The rate with the least `cost(rate, best so far)`, on a ladder of doublings from a guess."""
+def climb(key: str, cost: Callable[[float, float], float], guess: float, ratio: float = 2) -> float:
+    """The rate with the least `cost(rate, best so far)`, on a geometric ladder from a guess."""
     if key not in (stored := json.loads(TUNING.read_text())):
-        tried: dict[float, float] = {}
-        waiting = [guess]
+        tried: dict[int, float] = {}
+        waiting = [0]
+
+        def rate(rung: int) -> float:
+            return float(f"{guess * ratio**rung:.3g}")
+
         while waiting:
-            rate, best = waiting.pop(), min(tried.values(), default=math.inf)
-            tried[rate] = cost(rate, best)
-            print(f"tuning {key}, lr {rate:g}: {tried[rate]}", flush=True)
-            if tried[rate] < best:
-                waiting = [near for near in (rate / 2, rate * 2) if near not in tried]
+            rung, best = waiting.pop(), min(tried.values(), default=math.inf)
+            tried[rung] = cost(rate(rung), best)
+            print(f"tuning {key}, lr {rate(rung):g}: {tried[rung]}", flush=True)
+            if tried[rung] < best:
+                waiting = [near for near in (rung - 1, rung + 1) if near not in tried]
             elif math.isinf(best) and len(tried) < 8:
                 # Until some rate reaches the target, look further down, and now and then up.
-                waiting = [max(tried) * 2 if len(tried) % 3 == 2 else min(tried) / 2]
+                waiting = [max(tried) + 1 if len(tried) % 3 == 2 else min(tried) - 1]
         # Another process may have tuned another side meanwhile.
         stored = json.loads(TUNING.read_text())
         stored[key] = {
-            f"{rate:g}": None if math.isinf(found) else found
-            for rate, found in sorted(tried.items())
+            f"{rate(rung):g}": None if math.isinf(found) else found
+            for rung, found in sorted(tried.items())
         }
         lines = (f"  {json.dumps(name)}: {json.dumps(stored[name])}" for name in sorted(stored))
         TUNING.write_text("{\n" + ",\n".join(lines) + "\n}\n")
-    return float(min(stored[key], key=lambda rate: stored[key][rate] or math.inf))
+    return float(min(stored[key], key=lambda text: stored[key][text] or math.inf))
 
 
 def tuned_rate(race: str, side: Side, most_steps: int) -> float:

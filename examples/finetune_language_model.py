@@ -11,6 +11,7 @@ import json
 import math
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ import transformers
 import geobis
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj"]
-RATES = {"isospectral": 1e-4, "oft": 5e-4, "lora": 4e-3, "adam": 4e-4}
+RATES = {"isospectral": 7e-5, "oft": 5e-4, "lora": 3e-3, "adam": 3e-4}
 LENGTH = 128
 
 
@@ -48,9 +49,12 @@ class Stopwatch(transformers.TrainerCallback):
     def __init__(self, limit: float) -> None:
         self.limit, self.begin, self.seconds = limit, 0.0, 0.0
 
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self.begin = time.perf_counter()
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self.begin = self.begin or time.perf_counter()
-        self.seconds = time.perf_counter() - self.begin
+        if state.global_step > 1:
+            self.seconds += time.perf_counter() - self.begin
         control.should_training_stop |= self.seconds >= self.limit
 
 
@@ -64,7 +68,7 @@ def read_text(path: Path, tokenizer: Any, count: int) -> list[dict[str, torch.Te
     return [{"input_ids": window, "labels": window} for window in chosen]
 
 
-def main(arguments: list[str] | None = None) -> dict[str, float]:
+def main(arguments: list[str] | None = None, callbacks: Sequence[Any] = ()) -> dict[str, float]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("training_text", type=Path)
     parser.add_argument("test_text", type=Path)
@@ -105,7 +109,7 @@ def main(arguments: list[str] | None = None) -> dict[str, float]:
             settings,
             train_dataset=training,
             optimizers=(optimizer, None),
-            callbacks=[stopwatch],
+            callbacks=[*callbacks, stopwatch],
         )
         steps = trainer.train().global_step
         loss = trainer.evaluate(test)["eval_loss"]
