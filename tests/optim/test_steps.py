@@ -231,6 +231,27 @@ def test_the_fused_step_of_many_parameters_is_the_composed_step(
     assert_close(together, run(), atol=1e-12, rtol=0)
 
 
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("offset", [0, 4])
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_parameters_that_share_memory_each_get_their_step(monkeypatch, side, offset):
+    # Loading a tied model with assign=True leaves two parameters on one storage.
+    def run():
+        torch.manual_seed(0)
+        stored = torch.randn(256 + offset, 384, dtype=torch.float64)
+        weights = [nn.Parameter(stored[offset:]), nn.Parameter(stored[:256])]
+        stepper = geobis.Adam(weights, manifold="isospectral", side=side)
+        for _ in range(4):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            stepper.step()
+        return stored
+
+    together = run()
+    monkeypatch.setattr(fused, "fits", lambda *_: False)
+    assert_close(together, run(), atol=1e-12, rtol=0)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
 @pytest.mark.parametrize(
     ("ours", "theirs", "options"),

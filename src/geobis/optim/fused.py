@@ -8,6 +8,7 @@ import importlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -70,8 +71,17 @@ def step(
             _step_alone(Work(track, state, rule.averaging, screening), rule, group)
     for (layout, _, _), together in alike.items():
         launch = _kernels().step_transposed if layout.transposed else _kernels().step
-        launch([job for _, job in together], *_settings(together[0][0], rule, group))
-        torch.autograd.graph.increment_version([track.parameter for track, _ in together])
+        tracks, jobs = zip(*together, strict=True)
+        for batch in _batches(jobs, tracks[0].parameter.nbytes):
+            launch(batch, *_settings(tracks[0], rule, group))
+        torch.autograd.graph.increment_version([track.parameter for track in tracks])
+
+
+def _batches(jobs: Sequence[Any], size: int) -> Sequence[Sequence[Any]]:
+    """All the jobs at once, unless weights of `size` bytes share memory and so must take turns."""
+    starts = sorted(job.point for job in jobs)
+    overlapping = any(later - earlier < size for earlier, later in pairwise(starts))
+    return [[job] for job in jobs] if overlapping else [jobs]
 
 
 def _turned_momentum(track: Track, state: State) -> Tensor | None:
