@@ -144,7 +144,8 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
 def explain(error: ValidationError, model: type[BaseModel]) -> str:
     """One sentence for each key that is wrong."""
     sentences: dict[str, str] = {}
-    for problem in error.errors():
+    problems = error.errors()
+    for problem in problems:
         key = str(problem["loc"][0]) if problem["loc"] else ""
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
             close = difflib.get_close_matches(key, model.model_fields, n=1)
@@ -153,7 +154,15 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
         elif problem["type"] == "missing":
             sentence = f"Add the missing key '{'.'.join(map(str, problem['loc']))}'."
         elif key:
-            sentence = f"'{key}' is {problem['input']!r}. {problem['msg']}."
+            given = repr(problem["input"])
+            # A key that takes several types has a problem for each.
+            first, *others = dict.fromkeys(
+                other["msg"]
+                for other in problems
+                if other["loc"][:1] == problem["loc"][:1] and repr(other["input"]) == given
+            )
+            choices = [first, *(other.removeprefix("Input should be ") for other in others)]
+            sentence = f"'{key}' is {given}. {', or '.join(choices)}."
         else:
             sentence = f"{problem['msg']}."
         sentences.setdefault(key, sentence)
