@@ -14,8 +14,8 @@ import geobis
 from benchmarks.mnist import run_task
 from benchmarks.page import figure, publish, table
 from benchmarks.racing import Run, Side, race
-from geobis.experiments.data import load_images
 from geobis.experiments.settings import MLP, Copy
+from geobis.experiments.supervised.data import load_images
 
 # These races last under a second, so one hiccup of the machine would decide them.
 REPEATS = 3

@@ -10,10 +10,10 @@ import matplotlib.pyplot as plt
 import geobis
 from benchmarks.page import DOCS, figure, publish, table
 from benchmarks.racing import Run, Side, Standing, race
-from geobis.experiments.optimizers import build_optimizers
 from geobis.experiments.settings import MLP, Supervised
-from geobis.experiments.tasks import build_task
-from geobis.experiments.training import take_step, train
+from geobis.experiments.supervised.optimizers import build_optimizers
+from geobis.experiments.supervised.tasks import build_task
+from geobis.experiments.supervised.training import take_step, train
 
 TARGET = 0.965
 MOST_STEPS = 700

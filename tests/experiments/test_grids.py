@@ -2,9 +2,9 @@ import pytest
 
 from geobis.experiments.errors import InputError
 from geobis.experiments.grids import bundled, load_runs
-from geobis.experiments.optimizers import build_optimizers
 from geobis.experiments.settings import Supervised
-from geobis.experiments.tasks import build_task
+from geobis.experiments.supervised.optimizers import build_optimizers
+from geobis.experiments.supervised.tasks import build_task
 
 
 @pytest.mark.parametrize("name", bundled())

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from geobis.experiments import replicas, running
 from geobis.experiments.errors import InputError
 from geobis.experiments.grids import bundled, load_runs
-from geobis.experiments.operations import SLIDES_SIZES, operations_table
+from geobis.experiments.reporting.operations import SLIDES_SIZES, operations_table
 from geobis.experiments.settings import TASKS, DataName, OptimizerName, parse_settings
 
 app = typer.Typer(
@@ -87,7 +87,7 @@ def report(
     clock: Annotated[Literal["wall", "cpu"], Option(help="Which seconds to report.")] = "wall",
 ) -> None:
     """Print the records' tables, and save them with their plots in the same folder."""
-    from geobis.experiments.report import write_report  # Matplotlib is slow to import.
+    from geobis.experiments.reporting.report import write_report  # Matplotlib is slow to import.
 
     console = running.open_console()
     console.print(write_report(folder, clock))

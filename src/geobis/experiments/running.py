@@ -7,12 +7,12 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 from geobis.experiments import replicas
-from geobis.experiments.evolution import evolve
 from geobis.experiments.grids import Run
 from geobis.experiments.records import read_record, record_path, write_record
+from geobis.experiments.reinforcement.evolution import evolve
 from geobis.experiments.results import Point, Result, format_score
 from geobis.experiments.settings import Evolution, Settings, Supervised
-from geobis.experiments.training import train
+from geobis.experiments.supervised.training import train
 
 
 def open_console() -> Console:

@@ -3,8 +3,8 @@ import math
 import pytest
 
 from geobis.experiments.records import Record
+from geobis.experiments.reporting.tables import gather_tables, log_log_slope
 from geobis.experiments.results import Point, Result
-from geobis.experiments.tables import gather_tables, log_log_slope
 
 
 def record(label, scores, metric="accuracy", moment=None, task="mlp", **settings):

@@ -5,10 +5,9 @@ import re
 from pathlib import Path
 from statistics import fmean, median
 
-from geobis.experiments.plots import plot_table
 from geobis.experiments.records import read_records
-from geobis.experiments.results import format_score
-from geobis.experiments.tables import (
+from geobis.experiments.reporting.plots import plot_table
+from geobis.experiments.reporting.tables import (
     NEAR_BEST,
     Row,
     Table,
@@ -17,6 +16,7 @@ from geobis.experiments.tables import (
     log_log_slope,
     markdown_table,
 )
+from geobis.experiments.results import format_score
 
 ABSENT = "–"
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from geobis.experiments.errors import InputError, require
-from geobis.experiments.policies import Actor, Weights
+from geobis.experiments.reinforcement.policies import Actor, Weights
 
 
 @dataclass(frozen=True)

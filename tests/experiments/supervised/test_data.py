@@ -8,8 +8,8 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pooch
 import pytest
 
-from geobis.experiments import data
 from geobis.experiments.errors import InputError
+from geobis.experiments.supervised import data
 
 load = data.load_images.__wrapped__
 

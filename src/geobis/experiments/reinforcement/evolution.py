@@ -19,9 +19,8 @@ import torch
 
 import geobis
 from geobis.experiments import replicas
-from geobis.experiments.policies import Weights, build_optimizer, build_policy
-from geobis.experiments.results import Observer, Result, trace
-from geobis.experiments.rollouts import (
+from geobis.experiments.reinforcement.policies import Weights, build_optimizer, build_policy
+from geobis.experiments.reinforcement.rollouts import (
     Episode,
     Snapshot,
     Trial,
@@ -30,6 +29,7 @@ from geobis.experiments.rollouts import (
     play,
     start_worker,
 )
+from geobis.experiments.results import Observer, Result, trace
 from geobis.experiments.settings import Evolution
 
 # Humanoid has observations that never vary.

@@ -11,10 +11,10 @@ from torch.optim import Optimizer
 import geobis
 from geobis.experiments import replicas
 from geobis.experiments.errors import InputError
-from geobis.experiments.optimizers import build_optimizers, orthogonal_layers
 from geobis.experiments.results import Observer, Result, trace
 from geobis.experiments.settings import Supervised
-from geobis.experiments.tasks import Task, build_task
+from geobis.experiments.supervised.optimizers import build_optimizers, orthogonal_layers
+from geobis.experiments.supervised.tasks import Task, build_task
 
 WARM_UP_STEPS = 2
 

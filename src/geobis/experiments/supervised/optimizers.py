@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 
 import geobis
 from geobis.designs import slides_cell_size
-from geobis.experiments import peers
 from geobis.experiments.errors import InputError, require
-from geobis.experiments.models import Network
 from geobis.experiments.settings import Supervised
+from geobis.experiments.supervised import peers
+from geobis.experiments.supervised.models import Network
 
 Options = dict[str, Any]
 Builder = Callable[[Network, Supervised, Options], list[Optimizer]]

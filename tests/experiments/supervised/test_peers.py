@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from geobis.experiments.peers import POGO, RSDM, Landing
+from geobis.experiments.supervised.peers import POGO, RSDM, Landing
 
 SHAPES = [(6, 6), (7, 3), (3, 7)]
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from geobis.experiments.evolution import estimate_gradient, evolve
-from geobis.experiments.policies import build_optimizer, build_policy
-from geobis.experiments.rollouts import draw_noise
+from geobis.experiments.reinforcement.evolution import estimate_gradient, evolve
+from geobis.experiments.reinforcement.policies import build_optimizer, build_policy
+from geobis.experiments.reinforcement.rollouts import draw_noise
 from geobis.experiments.settings import Evolution
 
 SMALL = {"hidden": 8, "steps": 4, "directions": 2, "horizon": 10, "episodes": 1}

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from geobis.experiments.reporting.tables import Table, elapsed, log_log_slope
 from geobis.experiments.results import lower_is_better
-from geobis.experiments.tables import Table, elapsed, log_log_slope
 
 
 def plot_table(table: Table, clock: str, path: Path) -> None:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from geobis.experiments.recurrence import recur
+from geobis.experiments.supervised.recurrence import recur
 
 
 @pytest.mark.parametrize("signed", [False, True])

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from geobis.experiments import models
-from geobis.experiments.data import CLASSES, Images, load_images
 from geobis.experiments.errors import InputError
 from geobis.experiments.settings import (
     Adapter,
@@ -22,6 +20,8 @@ from geobis.experiments.settings import (
     PermutedPixels,
     Supervised,
 )
+from geobis.experiments.supervised import models
+from geobis.experiments.supervised.data import CLASSES, Images, load_images
 
 Batch = tuple[Tensor, Tensor]
 

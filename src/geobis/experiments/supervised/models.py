@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from geobis.experiments.data import CLASSES
-from geobis.experiments.recurrence import recur
 from geobis.experiments.settings import Recurrent
+from geobis.experiments.supervised.data import CLASSES
+from geobis.experiments.supervised.recurrence import recur
 
 
 class Network(nn.Module):

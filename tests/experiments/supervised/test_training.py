@@ -3,10 +3,10 @@ from typing import get_args
 import pytest
 import torch
 
-from geobis.experiments.optimizers import build_optimizers
 from geobis.experiments.settings import MLP, Adapter, Copy, OptimizerName
-from geobis.experiments.tasks import adding_batch, build_task, copy_batch
-from geobis.experiments.training import take_step, train
+from geobis.experiments.supervised.optimizers import build_optimizers
+from geobis.experiments.supervised.tasks import adding_batch, build_task, copy_batch
+from geobis.experiments.supervised.training import take_step, train
 
 OPTIMIZERS = get_args(OptimizerName)
 RATES = {"sgd": 0.3, "landing": 0.3, "pogo": 0.3, "rsdm": 0.6, "geoopt": 0.1, "geoopt-qr": 0.1}

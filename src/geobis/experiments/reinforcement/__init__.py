@@ -1,0 +1,1 @@
+"""Reinforcement learning: policies, their episodes, and evolution strategies."""

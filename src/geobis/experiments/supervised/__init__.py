@@ -1,0 +1,1 @@
+"""Supervised tasks: their data, models, optimizers and training loop."""
