@@ -3,13 +3,14 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import defaults, designs, drift, finetune, mnist, steps
+from benchmarks import convergence, defaults, designs, drift, finetune, mnist, steps
 
 BENCHMARKS = {
     "mnist": mnist.main,
     "budgets": mnist.budgets,
     "steps": steps.main,
     "defaults": defaults.main,
+    "convergence": convergence.main,
     "drift": drift.main,
     "correction": drift.correction_cost,
     "variance": designs.variance,

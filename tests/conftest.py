@@ -2,6 +2,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from geobis import kernels
+from geobis.kernels import reference
+
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
 
@@ -16,3 +19,10 @@ def _seeded_on_one_thread():
 @pytest.fixture
 def two_threads():
     torch.set_num_threads(2)
+
+
+@pytest.fixture(params=["cpu", "reference"])
+def each_backend(request, monkeypatch):
+    """The Triton kernels need a process of their own, so `test_gpu.py` repeats such checks."""
+    if request.param == "reference":
+        monkeypatch.setattr(kernels, "_select", lambda *_: reference)

@@ -116,3 +116,37 @@ def assert_identical(left, right):
         torch.testing.assert_close(left, right, rtol=0, atol=0)
     else:
         assert left == right
+
+
+def normal_vector(point, manifold, side="input"):
+    """A random vector that is orthogonal to every tangent vector at each of these points."""
+    if manifold in ("sphere", "lorentz"):
+        normal = point * torch.randn_like(point[..., :1])
+        normal[..., 0] *= -1 if manifold == "lorentz" else 1
+        return normal
+    if manifold == "isospectral" and side == "both":
+        left, values, right = torch.linalg.svd(point, full_matrices=False)
+        return left * torch.randn_like(values)[..., None, :] @ right
+    turned = side == "input" if manifold == "isospectral" else point.shape[-2] < point.shape[-1]
+    point = point.mT if turned else point
+    square = torch.randn_like(point.mH @ point)
+    # A turn within the span moves no subspace either.
+    normal = point @ (square if manifold == "grassmann" else square + square.mH)
+    return normal.mT if turned else normal
+
+
+def run_with_normal_field(
+    shape, optimizer, size, seed, steps=50, dtype=torch.float64, device="cpu", **options
+):
+    """The start and the end of a noisy run, with normal vectors added to its gradients."""
+    torch.manual_seed(seed)
+    manifold, side = options.get("manifold", "orthogonal"), options.get("side", "input")
+    start = geobis.project_(torch.randn(shape, dtype=dtype) / 4, manifold, shape)
+    weight, target = nn.Parameter(start.to(device, copy=True)), torch.randn_like(start)
+    stepper = optimizer([weight], shape=shape, seed=seed, **options)
+    for _ in range(steps):
+        point = weight.detach().cpu()
+        gradient = (point * target.abs() - target) / 8 + torch.randn_like(point) / 2
+        weight.grad = (gradient + size * normal_vector(point, manifold, side)).to(device)
+        stepper.step()
+    return start, weight.detach().cpu()

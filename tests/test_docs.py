@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import geobis
-from geobis.optim.options import DEFAULTS
+from geobis.optim.plan.options import DEFAULTS
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = {

@@ -32,7 +32,7 @@ def test_the_error_is_the_largest_entry_and_the_correction_removes_it(shape):
     tensor = orthonormal(*shape) + 1e-7 * torch.randn(shape)
     assert constraint_error(tensor) == pytest.approx(orthogonality_error(tensor))
     tall = (tensor.T if shape[0] < shape[1] else tensor)[None].contiguous()
-    GEOMETRIES["orthogonal"].correct(tall)
+    GEOMETRIES["orthogonal"]().correct(tall)
     # What is left is of second order.
     assert orthogonality_error(tall) < 600 * 1e-6**2
 

@@ -8,6 +8,8 @@ from torch.testing import assert_close
 from geobis import constraint_error, project_
 from geobis.geometry.base import Direction, Split
 from geobis.geometry.catalogue import GEOMETRIES
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import Blend
 from tests.support import riemannian_gradient
 
 SHAPES = {
@@ -60,8 +62,9 @@ def problem(name, shape, dtype=torch.float64):
 
 
 def blocks_at(name, point, gradient, split):
-    geometry = GEOMETRIES[name]
-    return geometry.blocks(point.clone(), Direction(geometry.coordinates(point, gradient)), split)
+    geometry, points = GEOMETRIES[name](), Matrices.of(point.clone())
+    blend = Blend(geometry.coordinates(points, Matrices.of(gradient)))
+    return geometry.blocks(points, Direction(blend), split)
 
 
 def each_block(name, point, gradient, split):

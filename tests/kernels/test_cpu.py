@@ -2,13 +2,16 @@ import os
 import subprocess
 import sys
 
+import numba
+import numpy as np
 import pytest
 import torch
 
+import geobis
 from geobis.kernels import cpu, reference
 from geobis.kernels.cpu import simd, threads
-from geobis.kernels.operands import CellStep
-from tests.kernels.twins import Twins
+from geobis.kernels.operands import Blend, CellStep
+from tests.kernels.twins import Twins, apart
 from tests.support import after, orthonormal
 
 
@@ -24,13 +27,15 @@ class TestAgainstTwins(Twins):
     @pytest.mark.parametrize("step_size", [1e-3, 0.5])
     def test_the_large_dense_step(self, like, step_size):
         point, momentum = orthonormal(2, 300, 300).to(like), self.random(like, 2, 300, 300)
-        step = CellStep(point, momentum, self.scale(like, 2, 300), None, 1.0, step_size)
-        twin = step._replace(point=point.clone())
-        cpu.step_cells(step, 1, "cayley")
-        reference.step_cells(twin, 1, "cayley")
-        torch.testing.assert_close(
-            step.point, twin.point, atol=1e3 * torch.finfo(like.dtype).eps, rtol=0
-        )
+        scales, results = self.scales(like, 2, 300), []
+        for module in (cpu, reference):
+            points, followed = apart(point), apart(momentum / 300**0.5)
+            blend = Blend(followed, carried=[followed])
+            module.turn_cells(
+                CellStep(points, blend, scales, None, 1, 1.0, 17 * step_size, "cayley")
+            )
+            results.append([points.joined(), followed.joined()])
+        torch.testing.assert_close(*results, atol=1e3 * torch.finfo(like.dtype).eps, rtol=0)
 
 
 @pytest.mark.parametrize("team", [True, False])
@@ -39,12 +44,12 @@ def test_threads_change_no_bit(monkeypatch, design, team):
     # Proxy scores need no library product, whose bits may depend on the threads.
     options = {"design": design, "scores": "proxy" if design == "bernoulli" else "exact"}
     start, gradients = orthonormal(150, 150).float(), torch.randn(2, 150, 150)
-    alone = after(start, gradients, **options)
+    alone = after(start, gradients, geobis.Adam, **options)
     monkeypatch.setattr(threads, "GRAIN", 1)
     if not team:
-        monkeypatch.setattr(threads, "_run_on_team", None)
+        monkeypatch.setattr(threads, "_TEAM_ENTRY", None)
     torch.set_num_threads(3)
-    assert torch.equal(after(start, gradients, **options), alone)
+    assert torch.equal(after(start, gradients, geobis.Adam, **options), alone)
     assert torch.get_num_threads() == 3
 
 
@@ -55,13 +60,16 @@ def test_the_kernels_also_work_without_avx512(tmp_path):
     assert result.returncode == 0, result.stdout
 
 
-def test_an_error_on_a_worker_reaches_the_caller(two_threads):
-    def kernel(first, last):
-        if last == 8:
-            raise KeyboardInterrupt
+@numba.njit(nogil=True)
+def allocate(first, last, sizes):
+    for task in range(first, last):
+        sizes[task] = len(np.empty(sizes[task], np.int8))
 
-    with pytest.raises(KeyboardInterrupt):
-        threads.in_parallel(kernel, 8, 10**9)
+
+def test_an_error_on_a_worker_reaches_the_caller(two_threads):
+    threads.in_parallel(allocate, 2, 10**9, np.array([1, 2]))
+    with pytest.raises(MemoryError):
+        threads.in_parallel(allocate, 2, 10**9, np.array([1, 2**60]))
 
 
 def test_kernels_compile_where_no_directory_is_writable(monkeypatch):

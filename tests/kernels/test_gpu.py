@@ -18,8 +18,17 @@ from torch.testing import assert_close
 
 import geobis
 from geobis import kernels as selection
+from geobis.kernels import cpu, reference
+from tests import oracle
 from tests.kernels.twins import Twins
-from tests.support import assert_identical, batch, orthogonality_error
+from tests.support import (
+    after,
+    assert_identical,
+    batch,
+    orthogonality_error,
+    orthonormal,
+    run_with_normal_field,
+)
 
 triton = pytest.importorskip("triton")
 
@@ -44,13 +53,13 @@ def test_in_the_interpreter():
         (
             "cells",
             "products",
-            "*fp32 *fp32 *fp32 *i64 *fp32 *i1 *fp32 fp32 fp32 fp32 i32 i32 i32",
+            "*fp32 *fp32 *fp32 *i64 *fp32 *i1 *fp32 *fp32 *fp32 *fp32 i32 i32 i32",
             [True, 64, 64, 512],
         ),
-        ("cells", "cayley", "*fp32 *i64 *fp32 *fp32 *fp64 fp32 fp32 i32 i32", [32]),
+        ("cells", "cayley", "*fp32 *i64 *fp32 *fp64 fp32 i32 i32", [32]),
         ("cells", "update", "*fp32 *fp32 *i64 *i1 i32 i32 i32", [64, 64, 512]),
-        ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 *fp32 fp32 i32", [False, 32]),
-        ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 *fp32 fp32 i32", [True, 32]),
+        ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 i32", [False, 32]),
+        ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 i32", [True, 32]),
         ("givens", "multiply_pair", "*fp32 *fp32 *i64 *i64 *fp32 i32", [1024]),
         ("givens", "rotate_panel", "*fp32 *i64 *i64 *fp32 *fp32 *i64 i32 i32", [32]),
         ("sampling", "fill_random", "*i64 i64 i32", [256]),
@@ -85,7 +94,20 @@ def test_compiles_for_sm90_without_tf32(module, name, types, constants, ones):
 @pytest.mark.skipif(DEVICE == "cuda", reason="here Triton can launch")
 def test_where_triton_cannot_launch_the_twins_take_over():
     with pytest.warns(RuntimeWarning, match="plain PyTorch"):
-        assert selection._select.__wrapped__("cuda", torch.float32) is selection.reference
+        assert selection._select.__wrapped__("cuda", torch.float32) is reference
+
+
+def in_rounds(first, second, angles, rows):
+    """Rotations in the order in which the GPU takes them."""
+    order = (first // rows * rows + (first + second) % rows).argsort(stable=True)
+    return first[order], second[order], angles[order]
+
+
+def use_gpu_kernels(monkeypatch):
+    if INTERPRETED:
+        gpu, select = pytest.importorskip("geobis.kernels.gpu"), selection._select
+        choose = lambda device, dtype: gpu if dtype == torch.float32 else select(device, dtype)  # noqa: E731
+        monkeypatch.setattr(selection, "_select", choose)
 
 
 class TestAgainstTwins(Twins):
@@ -101,8 +123,7 @@ class TestAgainstTwins(Twins):
         return torch.zeros(1, device=DEVICE)
 
     def in_order(self, first, second, angles, rows):
-        order = (first // rows * rows + (first + second) % rows).argsort(stable=True)
-        return first[order], second[order], angles[order]
+        return in_rounds(first, second, angles, rows)
 
 
 class NoWaiting(TorchFunctionMode):
@@ -137,19 +158,13 @@ class NoWaiting(TorchFunctionMode):
 class TestWholeSteps:
     __test__ = RUNNABLE
 
-    def use_gpu_kernels(self, monkeypatch):
-        if INTERPRETED:
-            gpu, select = pytest.importorskip("geobis.kernels.gpu"), selection._select
-            choose = lambda device, dtype: gpu if dtype == torch.float32 else select(device, dtype)  # noqa: E731
-            monkeypatch.setattr(selection, "_select", choose)
-
     def start(self, optimizer, options, device):
         torch.manual_seed(0)
         model = torch.nn.Linear(9, 9)
         groups = geobis.param_groups(model, orthogonal="weight")
         model.to(device)
         momentum = {"momentum": 0.5} if optimizer is geobis.SGD else {}
-        return model, optimizer(groups, lr=1e-4, **momentum, **options)
+        return model, optimizer(groups, lr=1e-2, **momentum, **options)
 
     def backward(self, model, step):
         model.zero_grad()
@@ -157,24 +172,27 @@ class TestWholeSteps:
 
     def test_follow_the_cpu_and_never_wait(self, monkeypatch, optimizer, options):
         expected, on_cpu = self.start(optimizer, options, "cpu")
-        start = expected.weight.detach().clone()
-        # The eighth step measures Adam's noise.
-        for step in range(9):
+        rotate = cpu.rotate_pairs
+        monkeypatch.setattr(
+            cpu, "rotate_pairs", lambda point, *pairs: rotate(point, *in_rounds(*pairs, 9))
+        )
+        # Step 32 measures Adam's noise.
+        on_cpu.state[expected.weight]["step"] = 27
+        for step in range(7):
             self.backward(expected, step)
             on_cpu.step()
-        self.use_gpu_kernels(monkeypatch)
+        use_gpu_kernels(monkeypatch)
         model, stepper = self.start(optimizer, options, DEVICE)
-        for step in range(9):
+        stepper.state[model.weight]["step"] = 27
+        for step in range(7):
             self.backward(model, step)
             with NoWaiting():
                 stepper.step()
-        # The two take the drawn rotations in different orders, so they agree to first order.
-        moved = (expected.weight - start).abs().max().item()
-        assert_close(model.weight.cpu(), expected.weight, atol=0.02 * moved, rtol=0)
+        assert_close(model.weight.cpu(), expected.weight, atol=2e-5, rtol=0)
         assert orthogonality_error(model.weight.cpu()) < 1e-6
 
     def test_a_device_flag_skips_a_bad_step(self, monkeypatch, optimizer, options):
-        self.use_gpu_kernels(monkeypatch)
+        use_gpu_kernels(monkeypatch)
         model, stepper = self.start(optimizer, options, DEVICE)
         self.backward(model, 0)
         stepper.step()
@@ -190,3 +208,30 @@ class TestWholeSteps:
         ):
             stepper.state_dict()
         assert_identical([model.state_dict(), stepper.state_dict()], before)
+
+
+class TestFormulas:
+    __test__ = RUNNABLE
+
+    @pytest.mark.parametrize(
+        ("optimizer", "formula", "rule"),
+        [
+            (geobis.SGD, oracle.SGD, {"momentum": 0.9}),
+            (geobis.Adam, oracle.Adam, {"betas": (0.5, 0.99), "memory": 0.9}),
+        ],
+    )
+    @pytest.mark.parametrize("shape", [(18, 18), (7, 18)])
+    def test_cells_follow_the_formula(self, monkeypatch, shape, optimizer, formula, rule):
+        use_gpu_kernels(monkeypatch)
+        start, gradients = orthonormal(*shape).float(), torch.randn(18, *shape)
+        operands = start.to(DEVICE), gradients.to(DEVICE)
+        ours = after(*operands, optimizer, lr=0.02, cell_size=9, **rule).cpu().double()
+        expected = oracle.run(start, gradients, formula(**rule), 0.02, cell_size=9)
+        assert_close(ours, expected, atol=2e-6, rtol=0)
+
+    @pytest.mark.parametrize("options", [{"cell_size": 4}, {"design": "uniform"}], ids=str)
+    def test_a_normal_field_changes_no_run(self, monkeypatch, options):
+        use_gpu_kernels(monkeypatch)
+        common = {"steps": 17, "dtype": torch.float32, "device": DEVICE, "lr": 0.02, **options}
+        ends = [run_with_normal_field((1, 8, 8), geobis.Adam, size, 0, **common) for size in (0, 3)]
+        assert_close(*ends, atol=1e-5, rtol=0)

@@ -7,10 +7,16 @@ import torch
 from torch.testing import assert_close
 
 from geobis.kernels import reference
-from geobis.kernels.operands import CellStep, MomentumUpdate, Scale
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import Blend, CellStep, Mix
 from geobis.kernels.pairs import pair_count, pair_rows
 
 SHAPES = [(1, 2, 1), (1, 7, 7), (3, 33, 17), (2, 18, 131), (1, 67, 1030)]
+
+
+def apart(stack):
+    """A copy in which each matrix has a tensor of its own."""
+    return Matrices([matrix.clone() for matrix in stack], stack.shape)
 
 
 class Twins:
@@ -22,8 +28,8 @@ class Twins:
     def random(like, *shape):
         return torch.randn(shape, dtype=torch.float64).to(like)
 
-    def scale(self, like, count, rows):
-        return Scale(*(self.random(like, count, rows).abs() + 0.1 for _ in "12"), 0.01)
+    def scales(self, like, count, rows):
+        return self.random(like, count, rows).abs() + 0.1
 
     def in_order(self, first, second, angles, rows):
         return first, second, angles
@@ -34,7 +40,7 @@ class Twins:
                 kernels.random_bits(key, 301, like), reference.random_bits(key, 301, like)
             )
         assert torch.equal(
-            kernels.random_orders(7, 3, 19, like), reference.random_orders(7, 3, 19, like)
+            kernels.random_orders([7, 8], 3, 19, like), reference.random_orders([7, 8], 3, 19, like)
         )
 
     @pytest.mark.parametrize("size", [1, 1e-25, 1e25])
@@ -53,14 +59,14 @@ class Twins:
     def test_transpose(self, kernels, like, shape):
         source = self.random(like, *shape)
         target = like.new_empty(source.mT.shape)
-        kernels.transpose(source, target)
+        kernels.transpose(apart(source), Matrices.of(target))
         assert torch.equal(target, source.mT)
 
     @pytest.mark.parametrize("shape", SHAPES)
     def test_scores(self, kernels, like, shape):
         count, rows, _ = shape
-        product, scale = self.random(like, count, rows, rows), self.scale(like, count, rows)
-        norms, sizes, _ = self.scale(like, count, rows)
+        product, scale = self.random(like, count, rows, rows), self.scales(like, count, rows)
+        norms, sizes = (self.scales(like, count, rows) for _ in "12")
         for name, source in (("pair_scores", product), ("proxy_scores", sizes)):
             ours, twin = (
                 getattr(module, name)(source, scale, norms) for module in (kernels, reference)
@@ -80,33 +86,70 @@ class Twins:
         reference.rotate_pairs(twin, *self.in_order(first, second, angles, rows))
         assert_close(point, twin)
 
-    @pytest.mark.parametrize("shape", SHAPES)
-    def test_momentum(self, kernels, like, shape):
-        momentum, gradient = (self.random(like, *shape) for _ in "12")
-        pace = torch.rand(shape[0]).to(like)
-        followed = 0.75 * momentum + 0.5 * gradient
-        stored = 1.25 * momentum + pace[:, None, None] * (followed - 1.25 * momentum)
+    @pytest.mark.parametrize("bad", [-7e9, math.nan, -math.nan, math.inf, -math.inf])
+    def test_peaks(self, kernels, like, bad):
+        tensors = [self.random(like, size) for size in (1, 40_000, 3, 2**14)]
+        tensors[1][-1] = bad
+        expected = [float(tensor.abs().max()) for tensor in tensors]
         for module in (kernels, reference):
-            own = momentum.clone()
-            update = MomentumUpdate(gradient, 0.75, 0.5, pace, 1.25)
-            assert_close((module.update_momentum(own, update, None), own), (followed, stored))
+            assert module.peaks(tensors).tolist() == pytest.approx(expected, 0, 0, nan_ok=True)
 
-    @pytest.mark.parametrize("pace", [None, 1.0, 0.0, "each"])
-    @pytest.mark.parametrize(("shape", "cells"), list(zip(SHAPES, [1, 4, 2, 1, 2], strict=True)))
-    def test_cell_step(self, kernels, like, shape, cells, pace):
-        count, rows, columns = shape
-        point, momentum, gradient = (self.random(like, *shape) / columns**0.5 for _ in "123")
-        order, scale = reference.random_orders(1, count, rows, like), self.scale(like, count, rows)
-        pace = torch.rand(count).to(like) if pace == "each" else pace
-        update = None if pace is None else MomentumUpdate(gradient, 0.75, 0.5, pace, 1.25)
-        weights = torch.arange(1.0, count + 1, dtype=torch.float64, device=like.device)
-        results = []
+    @pytest.mark.parametrize("count", [4, 12])
+    @pytest.mark.parametrize("shape", SHAPES)
+    def test_probes(self, kernels, like, shape, count):
+        point, vectors = (self.random(like, *shape) / shape[2] ** 0.25 for _ in "12")
+        probes = self.random(like, count, shape[1] + 3)[:, 3:]
+        generator = vectors.double() @ point.double().mT - point.double() @ vectors.double().mT
+        expected = (generator @ probes.double().T).square().mean(-1).sqrt().to(like)
         for module in (kernels, reference):
-            step = CellStep(point.clone(), momentum.clone(), scale, order, weights, 0.1, update)
-            module.step_cells(step, cells, "cayley")
-            results.append((step.point, step.momentum))
-        assert_close(*results)
-        assert not torch.equal(results[0][0], point)
+            assert_close(module.probe_generators(apart(point), apart(vectors), probes), expected)
+
+    def mixes(self, like, count, kind):
+        each = [torch.rand(count).to(like) for _ in "1234"]
+        usual = Mix(0.75, 0.5)
+        return {
+            "none": (Mix(0.0, -0.5), Mix(1.0, 0.0)),
+            "usual": (usual, usual),
+            "two": (usual, Mix(1.25, -0.25)),
+            "each": (Mix(*each[:2]), Mix(*each[2:])),
+        }[kind]
+
+    @pytest.mark.parametrize("kind", ["usual", "two", "each"])
+    @pytest.mark.parametrize("shape", SHAPES)
+    def test_mix(self, kernels, like, shape, kind):
+        momentum, gradient = (self.random(like, *shape) for _ in "12")
+        mixes = self.mixes(like, shape[0], kind)
+        expected = [
+            (old * momentum.permute(1, 2, 0) + new * gradient.permute(1, 2, 0)).permute(2, 0, 1)
+            for old, new in mixes
+        ]
+        for module in (kernels, reference):
+            blend = Blend(apart(gradient), apart(momentum), *mixes)
+            assert_close([module.mix(blend), blend.momentum.joined()], expected)
+
+    @pytest.mark.parametrize(
+        ("kind", "step_size"), [("none", 0.1), ("usual", 1e-3), ("two", 3.0), ("each", 0.1)]
+    )
+    @pytest.mark.parametrize(("shape", "cells"), list(zip(SHAPES, [1, 4, 2, 1, 2], strict=True)))
+    def test_cell_step(self, kernels, like, shape, cells, kind, step_size):
+        count, rows, columns = shape
+        stacks = [self.random(like, *shape) / columns**0.5 for _ in "123"]
+        order, scales = (
+            reference.random_orders([1], count, rows, like),
+            self.scales(like, count, rows),
+        )
+        weights = torch.arange(1.0, count + 1, dtype=torch.float64, device=like.device)
+        mixes, results = self.mixes(like, count, kind), []
+        for module in (kernels, reference):
+            points, momentum, gradient = operands = [apart(stack) for stack in stacks]
+            carried = {"none": [], "two": [momentum, gradient]}.get(kind, [momentum])
+            blend = Blend(gradient, momentum if carried else None, *mixes, carried)
+            module.turn_cells(
+                CellStep(points, blend, scales, order, cells, weights, step_size, "cayley")
+            )
+            results.append([matrices.joined() for matrices in operands])
+        assert_close(*results, atol=100 * torch.finfo(like.dtype).eps, rtol=0)
+        assert not torch.equal(results[0][0], stacks[0])
 
     @pytest.mark.parametrize("floor", [0.0, 0.002])
     @pytest.mark.parametrize("budget", [11, 700, 4999])

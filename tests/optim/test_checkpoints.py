@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from geobis.optim import planning, schedule
+from geobis.optim.plan import choices, schedule
 from tests.support import DESIGNS, assert_identical, build, train
 
 VARIANTS = [
@@ -67,8 +67,8 @@ def test_a_loaded_state_shares_no_memory_with_its_source():
 def test_a_checkpoint_outlives_a_change_of_defaults(monkeypatch):
     model, optimizer = build()
     train(model, optimizer, range(2))
-    monkeypatch.setattr(planning, "LARGEST_DENSE", 2)
-    monkeypatch.setattr(planning, "WIDEST_THIN", 2)
+    monkeypatch.setattr(choices, "LARGEST_DENSE", 2)
+    monkeypatch.setattr(choices, "WIDEST_THIN", 2)
     resumed, fresh = build()
     assert fresh.param_groups[0]["plans"] != optimizer.param_groups[0]["plans"]
     resumed.load_state_dict(model.state_dict())
@@ -165,12 +165,23 @@ def test_every_stored_format_loads_and_continues(case, monkeypatch):
     optimizer.load_state_dict(
         {"state": dict(enumerate(case["state"])), "param_groups": case["param_groups"]}
     )
+    assert_identical([optimizer.state[weight] for weight in weights], case["state"])
     for weight in weights:
         weight.grad = torch.arange(weight.numel()).sin().view_as(weight).to(weight.dtype)
     optimizer.step()
-    assert_close([weight.detach() for weight in weights], case["next_weights"])
+    for weight, start, end, group in zip(
+        weights, case["weights"], case["next_weights"], case["param_groups"], strict=True
+    ):
+        rotated = group["manifold"] in ("orthogonal", "isospectral")
+        if rotated and case["optimizer"] == "Adam" and group["format_version"] < 3:
+            # The stored step let the new gradient's normal part into the divisor. After two steps
+            # that gradient is a third of it.
+            share = 0.5 if case["state"][0]["step"] == 2 else 0.1
+            assert (weight - end).norm() <= share * (end - start).norm()
+        else:
+            assert_close(weight.detach(), end)
     groups = optimizer.state_dict()["param_groups"]
-    assert {group["format_version"] for group in groups} == {2}
+    assert {group["format_version"] for group in groups} == {3}
     for group, stored in zip(groups, case["param_groups"], strict=True):
         assert group.get("memory", 0) == stored.get("memory", 0)
 

@@ -91,15 +91,11 @@ def test_schedulers_drive_it_as_they_drive_torchs(name, ours, theirs):
     )
     for step in range(5):
         angle.grad = torch.tensor(1.0 + step).double()
-        plane.grad = turn * angle.grad
-        before = plane.detach().clone(), angle.item()
+        plane.grad = turn @ plane.detach() * angle.grad
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
             optimizer.step()
             scheduler.step(*[1.0] * (name == "ReduceLROnPlateau"))
-        # Adam sizes a whole row, half of whose entries are zero here, and so moves twice as far.
-        moved = (angle.item() - before[1]) * (2 if ours is geobis.Adam else 1)
-        assert_close(plane.detach(), (turn * moved).matrix_exp())
-        plane.data.copy_(before[0])
+        assert_close(plane.detach(), (turn * angle.detach()).matrix_exp())
 
 
 @every_design

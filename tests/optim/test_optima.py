@@ -21,7 +21,7 @@ def minimise(loss, start, optimizer, steps, **options):
 
 
 @pytest.mark.parametrize("design", DESIGNS)
-@pytest.mark.parametrize(("optimizer", "lr"), [(geobis.SGD, 0.1), (geobis.Adam, 0.03)])
+@pytest.mark.parametrize(("optimizer", "lr"), [(geobis.SGD, 0.1), (geobis.Adam, 0.005)])
 @pytest.mark.parametrize("shape", [(5, 5), (3, 6)])
 def test_procrustes_ends_at_the_svd(design, optimizer, lr, shape):
     # Unequal rows make an optimizer that scales the Euclidean gradient miss the optimum.

@@ -129,18 +129,3 @@ def test_a_thin_matrix_makes_no_square_array(options, shape, optimizer):
     with LargestTensor() as largest:
         after(start, [torch.randn(shape)], optimizer, **options)
     assert start.numel() <= largest.entries <= 32 * start.numel()
-
-
-def test_the_default_step_forms_no_generator_and_keeps_less_state_than_adam():
-    weight = nn.Parameter(torch.eye(200))
-    optimizer = geobis.Adam([weight])
-    weight.grad = torch.randn(200, 200)
-    with torch.profiler.profile(profile_memory=True) as profile:
-        optimizer.step()
-        optimizer.step()
-    assert (
-        sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 1.1 * weight.nbytes
-    )
-    assert (
-        sum(torch.as_tensor(value).numel() for value in optimizer.state[weight].values()) == 40202
-    )

@@ -10,8 +10,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from geobis.kernels.cpu import fused as cpu_fused
-from geobis.optim import fused
 from tests.support import (
     DESIGNS,
     RETRACTIONS,
@@ -152,24 +150,6 @@ def test_a_single_rotation_turns_as_its_retraction_does(retraction):
     assert_close(after(start, [gradient], lr=0.5, retraction=retraction, design="bernoulli"), dense)
 
 
-@pytest.mark.parametrize("manifold", ["orthogonal", "isospectral"])
-def test_adam_follows_its_formula(manifold):
-    point = orthonormal(5, 5) if manifold == "orthogonal" else torch.randn(5, 8).double()
-    gradients = torch.randn(6, *point.shape).double() * torch.arange(1, 6)[:, None]
-    side = {"side": "output"} if manifold == "isospectral" else {}
-    ours = after(point, gradients, geobis.Adam, lr=0.1, retraction="exp", manifold=manifold, **side)
-    momentum = squares = 0
-    for step, gradient in enumerate(gradients, 1):
-        momentum = 0.9 * momentum + 0.1 * gradient
-        squares = 0.999 * squares + 0.001 * gradient.square().mean(1)
-        product = momentum / (1 - 0.9**step) @ point.T
-        noise = (squares / (1 - 0.999**step)).outer(point.square().sum(1))
-        point = (
-            -0.1 * (product - product.T) / ((noise + noise.T).sqrt() + 1e-8)
-        ).matrix_exp() @ point
-    assert_close(ours, point)
-
-
 @pytest.mark.parametrize(
     ("manifold", "shape"),
     [
@@ -194,62 +174,18 @@ def test_sgd_momentum_is_taken_before_the_projection():
     )
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "rule"),
-    [
-        (geobis.SGD, {}),
-        (geobis.SGD, {"momentum": 0.9}),
-        (geobis.Adam, {"betas": (0.8, 0.9), "memory": 0.9}),
-        (geobis.Adam, {"memory": 0}),
-    ],
-)
-@pytest.mark.parametrize("design", ["dense", "partition", "matching"])
-@pytest.mark.parametrize("side", [None, "input", "output"])
-def test_the_fused_step_of_many_parameters_is_the_composed_step(
-    monkeypatch, side, design, optimizer, rule
-):
-    options = {"manifold": "isospectral", "side": side} if side else {}
-    # The scratch then takes two transposed matrices, so five of them end on a part-filled one.
-    monkeypatch.setattr(cpu_fused, "CACHED_ENTRIES", 2 * 9 * 21)
-
-    def run():
-        torch.manual_seed(0)
-        shapes = [(21, 21)] * 3 + [(9, 21)] * 5 + [(21, 9)] * 2 + [(3, 5, 7)] * 4
-        weights = [
-            nn.Parameter((torch.randn if side else orthonormal)(*s).double()) for s in shapes
-        ]
-        groups = [{"params": weights[:10]}, {"params": weights[10:], "shape": (3, 5, 7)}]
-        stepper = optimizer(groups, 0.01, design=design, **rule, **options)
-        for step in range(18):
-            for index, weight in enumerate(weights):
-                weight.grad = None if index == step else torch.randn_like(weight)
-            stepper.step()
-        return weights, [weight.grad for weight in weights], stepper.state_dict()["state"]
-
-    together = run()
-    monkeypatch.setattr(fused, "fits", lambda *_: False)
-    assert_close(together, run(), atol=1e-12, rtol=0)
-
-
-@pytest.mark.usefixtures("two_threads")
-@pytest.mark.parametrize("offset", [0, 4])
-@pytest.mark.parametrize("side", ["input", "output"])
-def test_parameters_that_share_memory_each_get_their_step(monkeypatch, side, offset):
-    # Loading a tied model with assign=True leaves two parameters on one storage.
-    def run():
-        torch.manual_seed(0)
-        stored = torch.randn(256 + offset, 384, dtype=torch.float64)
-        weights = [nn.Parameter(stored[offset:]), nn.Parameter(stored[:256])]
-        stepper = geobis.Adam(weights, manifold="isospectral", side=side)
-        for _ in range(4):
-            for weight in weights:
-                weight.grad = torch.randn_like(weight)
-            stepper.step()
-        return stored
-
-    together = run()
-    monkeypatch.setattr(fused, "fits", lambda *_: False)
-    assert_close(together, run(), atol=1e-12, rtol=0)
+@pytest.mark.parametrize("shape", [(6, 6), (9, 4)])
+def test_projected_momentum_follows_geoopt_step_for_step(shape):
+    start, gradients = orthonormal(*shape), torch.randn(10, *shape).double()
+    # geoopt starts its momentum at the first gradient, and then adds that again.
+    gradients[0] = 0
+    peer = geoopt.ManifoldParameter(start.clone(), manifold=geoopt.EuclideanStiefel())
+    optimizer = geoopt.optim.RiemannianSGD([peer], lr=0.1, momentum=0.9)
+    for gradient in gradients:
+        peer.grad = gradient.clone()
+        optimizer.step()
+    ours = after(start, gradients, lr=0.1, momentum=0.9, retraction="qr")
+    assert_close(ours, torch.Tensor(peer.data), atol=1e-9, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])

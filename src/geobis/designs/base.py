@@ -132,5 +132,7 @@ class Design:
     #: It draws cells of rows, so its blocks must be pairs.
     partitions: bool = False
     takes_budget: bool = True
+    #: It draws for many parameters at once just as it would for each alone.
+    batched: bool = False
     #: The most blocks that it draws for one parameter in reasonable time.
     limit: int | None = None

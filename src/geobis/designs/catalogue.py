@@ -7,7 +7,7 @@ from geobis.designs.partitions import draw_partition, draw_weighted_partition
 from geobis.designs.pivotal import draw_pivotal
 
 DESIGNS = {
-    "dense": Design(lambda *_: Everything(), takes_budget=False),
+    "dense": Design(lambda *_: Everything(), takes_budget=False, batched=True),
     "bernoulli": Design(draw_bernoulli, water_filled=True, scored=True),
     "uniform": Design(draw_uniform),
     "pivotal": Design(draw_pivotal, water_filled=True, scored=True),
@@ -15,9 +15,9 @@ DESIGNS = {
         sampford.draw_sampford, water_filled=True, scored=True, limit=sampford.LIMIT
     ),
     "dpp": Design(dpp.draw_dpp, water_filled=True, scored=True, limit=dpp.LIMIT),
-    "partition": Design(draw_partition, partitions=True),
+    "partition": Design(draw_partition, partitions=True, batched=True),
     "weighted-partition": Design(draw_weighted_partition, partitions=True, scored=True),
-    "matching": Design(draw_partition, partitions=True, takes_budget=False),
+    "matching": Design(draw_partition, partitions=True, takes_budget=False, batched=True),
 }
 
 

@@ -18,17 +18,23 @@ SMALLEST_POOL = 256
 # Outside the pool no probability exceeds 1/POOL_PER_DRAW, so a bin's mass stays below 1.
 BIN_MASS = 0.5
 OVERSAMPLING = 8
+JITTER = 1e-3
 BALANCING_PASSES = 100
 
 
 def _leading_eigenvectors(matrix: Tensor, count: int, random: np.random.Generator) -> Tensor:
     """Exact for a small matrix. A large one is first reduced by randomised subspace iteration."""
+    # Rounding must decide nothing: a jitter parts equal eigenvalues, and a random vector the signs.
+    jitter, compass = torch.from_numpy(random.random((2, len(matrix))))
+    matrix = matrix + torch.diag(JITTER * matrix.diagonal().max() * jitter)
     if len(matrix) <= 2 * (count + OVERSAMPLING):
-        return torch.linalg.eigh(matrix).eigenvectors[:, -count:]
-    basis = torch.from_numpy(random.standard_normal((len(matrix), count + OVERSAMPLING)))
-    for _ in range(3):
-        basis = torch.linalg.qr(matrix @ basis).Q
-    return basis @ torch.linalg.eigh(basis.T @ matrix @ basis).eigenvectors[:, -count:]
+        vectors = torch.linalg.eigh(matrix).eigenvectors[:, -count:]
+    else:
+        basis = torch.from_numpy(random.standard_normal((len(matrix), count + OVERSAMPLING)))
+        for _ in range(3):
+            basis = torch.linalg.qr(matrix @ basis).Q
+        vectors = basis @ torch.linalg.eigh(basis.T @ matrix @ basis).eigenvectors[:, -count:]
+    return vectors * (compass @ vectors).sign()
 
 
 def _balance(basis: Tensor, masses: Tensor) -> Tensor:

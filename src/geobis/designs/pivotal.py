@@ -29,8 +29,13 @@ def visiting_order(population: Population) -> Tensor:
     scores, count = population.scores(), population.count
     blocks = torch.arange(scores.numel(), device=scores.device).view_as(scores)
     anchors = blocks.gather(1, scores.topk(min(ANCHORS, count)).indices)
-    places = _chain(population.cosines(anchors, anchors))
-    nearest = [population.cosines(part, anchors).argmax(-1) for part in blocks.split(CHUNK, 1)]
+
+    def alignment(some: Tensor) -> Tensor:
+        # Coarse, so that no tie is decided by the rounding errors in it.
+        return population.cosines(some, anchors).round(decimals=4)
+
+    places = _chain(alignment(anchors))
+    nearest = [alignment(part).argmax(-1) for part in blocks.split(CHUNK, 1)]
     return places.gather(1, torch.cat(nearest, 1)).to(torch.uint8).argsort(stable=True)
 
 
@@ -46,8 +51,9 @@ def _duel(probabilities: Tensor, budget: int, uniform: Tensor) -> Tensor:
     masses = (probabilities * one).ceil_().long()
     pooled = masses + ((masses.cumsum(-1) - masses) & (one - 1))
     overflows = pooled >= one
+    # The last duel pools a mass of 1, to rounding. Either way, a small number selects its block.
     takes_over = torch.where(
-        overflows, uniform * (2 * one - pooled) < one - masses, uniform * pooled < masses
+        overflows, (1 - uniform) * (2 * one - pooled) < one - masses, uniform * pooled < masses
     )
     positions = torch.arange(masses.numel(), device=masses.device).view_as(masses)
     carriers = (positions * takes_over).cummax(-1).values

@@ -132,7 +132,7 @@ def sample(
             "d(d − 1)/2 pairs of any d. Give one score for each pair, or use design='bernoulli'."
         )
     device = None if generator is None else generator.device
-    stream = Stream(int(torch.randint(2**62, (), generator=generator, device=device)))
+    stream = Stream((int(torch.randint(2**62, (), generator=generator, device=device)),))
     allowance = Allowance(count, cell_size=cell_size_for(count, blocks.rows))
     indices, probabilities = chosen.draw(blocks, allowance, stream).listed(blocks)
     return indices, _as_precise_as(probabilities, values)

@@ -10,17 +10,23 @@ from geobis.kernels.operands import precise
 
 
 class Stream:
-    """The draws named by `labels`, such as (seed, parameter index, step)."""
+    """The draws of some parameters, each named by integers such as (seed, position, step)."""
 
-    def __init__(self, *labels: int) -> None:
-        self._labels = labels
+    def __init__(self, *names: tuple[int, ...]) -> None:
+        self._names = names
         self._used = 0
 
-    def key(self) -> int:
-        """A fresh 63-bit key for a kernel's counter-based generator."""
+    def keys(self) -> list[int]:
+        """For each parameter, a fresh 63-bit key for a kernel's counter-based generator."""
         self._used += 1
-        name = b"%d," * (len(self._labels) + 1) % (*self._labels, self._used)
-        return int.from_bytes(hashlib.blake2b(name, digest_size=8).digest(), "little") >> 1
+        texts = (b"%d," * (len(name) + 1) % (*name, self._used) for name in self._names)
+        digests = (hashlib.blake2b(text, digest_size=8).digest() for text in texts)
+        return [int.from_bytes(digest, "little") >> 1 for digest in digests]
+
+    def key(self) -> int:
+        """A fresh key, for a design that draws for one parameter at a time."""
+        (key,) = self.keys()
+        return key
 
     def uniform(self, count: int, like: Tensor) -> Tensor:
         """`count` numbers in [0, 1), on the device of `like`."""

@@ -4,27 +4,49 @@ A `Geometry` describes a manifold of matrices. At a point and a direction it giv
 tangent vectors that sum to the Riemannian gradient, and a way to move along any weighted subset of
 them. Neither knows of randomness or of optimizer state.
 
-Points are contiguous tensors of shape (count, rows, columns), turned as `orientations` asks.
+Points are stacks of shape (count, rows, columns), turned as `orientations` asks.
+
+Two losses that agree on the manifold must give the same run. So nothing that a geometry returns may
+depend on a gradient's normal part, and an old normal part in the momentum must never turn tangent.
+Rotations carry the momentum along with the point, and the other moves project it at each step.
 """
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import Blend
 from geobis.kernels.pairs import pair_count
 
 
 class Direction(NamedTuple):
-    """The direction to descend: `momentum`, with its tangent part divided by `spread + eps`."""
+    """The direction to descend: the tangent part of what `blend` follows, over `scales`."""
 
-    momentum: Tensor
-    #: Adam's root mean square of the gradient, pooled by `Geometry.pool`. None for SGD.
-    spread: Tensor | None = None
-    eps: float = 0.0
-    #: Smoothed sizes of the momentum's rows, if blocks are to be scored by proxy.
+    blend: Blend
+    #: Positive, with the shape and the units of `Geometry.tangent_sizes`. None to scale nothing.
+    scales: Tensor | None = None
+    #: Smoothed sizes of the rows that are followed, if blocks are to be scored by proxy.
     proxy_sizes: Tensor | None = None
+
+
+def project_carried(blend: Blend, project: Callable[[Tensor], Tensor]) -> Tensor:
+    """Settle the blend, project what it carries, and return what it follows."""
+    followed = blend.settle()
+    for matrices in blend.carried:
+        matrices.joined().copy_(project(matrices.joined()))
+    return followed
+
+
+def followed_tangent(blend: Blend, project: Callable[[Tensor], Tensor]) -> Tensor:
+    """The same, but return the tangent part of what is followed, in memory of its own."""
+    followed = project_carried(blend, project)
+    projected = any(followed.is_set_to(matrices.joined()) for matrices in blend.carried)
+    return followed.clone() if projected else project(followed)
 
 
 class Split(NamedTuple):
@@ -44,9 +66,9 @@ class Split(NamedTuple):
 
 
 class Blocks(ABC):
-    """The tangent blocks at `point`. Flat indices count blocks on across the matrices.
+    """The tangent blocks at `points`. Flat indices count blocks on across the matrices.
 
-    They are read first, then moved along once: a move changes `point` in place.
+    They are read first, then moved along once: a move changes the points in place.
     """
 
     #: Whether it pays to look for aligned blocks.
@@ -54,11 +76,15 @@ class Blocks(ABC):
     #: Whether `move` ignores blocks with a step size of zero, even repeated ones.
     takes_padding = False
 
-    def __init__(self, point: Tensor, split: Split) -> None:
-        self.point = self.like = point
-        self.split = split
-        self.matrices, self.rows, columns = point.shape
-        self.count = split.count_blocks(self.rows, columns)
+    def __init__(self, points: Matrices, split: Split) -> None:
+        self.points, self.like, self.split = points, points.like, split
+        self.matrices, self.rows = points.count, points.rows
+        self.count = split.count_blocks(points.rows, points.columns)
+
+    @property
+    def point(self) -> Tensor:
+        """The points as one tensor."""
+        return self.points.joined()
 
     @abstractmethod
     def norms(self) -> Tensor:
@@ -70,7 +96,7 @@ class Blocks(ABC):
 
     def cosines(self, left: Tensor, right: Tensor) -> Tensor:
         """The cosines (..., a, b) between the blocks with flat indices (..., a) and (..., b)."""
-        return (left[..., None] == right[..., None, :]).to(self.point.dtype)
+        return (left[..., None] == right[..., None, :]).to(self.like.dtype)
 
     def squared_norm(self) -> float:
         """The squared norm of the sum of all blocks."""
@@ -91,19 +117,25 @@ class Blocks(ABC):
         raise TypeError(f"{self.split.kind} blocks are not pairs of rows.")
 
 
+@dataclass(frozen=True)
 class Geometry(ABC):
-    """A manifold of matrices."""
+    """A manifold of matrices. Its fields are the options of a group that it is built from."""
 
     #: The values of the options `blocks` and `retraction` that it takes, the default first.
-    block_kinds: tuple[str, ...]
-    retractions: tuple[str, ...] = ("cayley", "exp", "qr", "polar")
-    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+    block_kinds: ClassVar[tuple[str, ...]]
+    retractions: ClassVar[tuple[str, ...]] = ("cayley", "exp", "qr", "polar")
+    dtypes: ClassVar[tuple[torch.dtype, ...]] = (
+        torch.float32,
+        torch.float64,
+        torch.bfloat16,
+        torch.float16,
+    )
     #: Each row is a point of its own, so a vector is valid, and rows can be stepped alone.
     rowwise = False
     #: Rounding errors add up over the steps, unless `correct` is called now and then.
     drifts = False
 
-    def orientations(self, rows: int, columns: int, side: str) -> tuple[bool, ...]:
+    def orientations(self, rows: int, columns: int) -> tuple[bool, ...]:
         """For each pass of a step, whether it works on the transposed matrix."""
         return (False,)
 
@@ -118,14 +150,18 @@ class Geometry(ABC):
     def correct(self, point: Tensor) -> None:  # noqa: B027
         """Remove the drift of a point that is near the manifold, in place."""
 
-    def coordinates(self, point: Tensor, gradient: Tensor) -> Tensor:
+    def coordinates(self, points: Matrices, gradient: Matrices) -> Matrices:
         """The Euclidean gradient, in the form in which it can be averaged over steps."""
         return gradient
 
-    def pool(self, row_sizes: Tensor, columns: int) -> Tensor:
-        """Adam's gradient sizes: one for each row, or one for each matrix."""
-        return row_sizes
+    @abstractmethod
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+        """The size of an entry of some coordinates, judged by their tangent part alone.
+
+        It is about σ for noise of deviation σ, and has the shape (count, rows) or (count, 1). An
+        estimate may vary with `step`, so that its errors average out.
+        """
 
     @abstractmethod
-    def blocks(self, point: Tensor, direction: Direction, split: Split) -> Blocks:
-        """The direction's tangent blocks at this point."""
+    def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
+        """The direction's tangent blocks at these points."""

@@ -1,30 +1,32 @@
 """Putting a user's tensor on a manifold, and measuring how far off it is."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from geobis.geometry.base import Geometry
-from geobis.geometry.catalogue import GEOMETRIES
+from geobis.geometry.catalogue import GEOMETRIES, build_geometry
 from geobis.geometry.layout import HALF_TYPES, Layout, matrix_shape
 from geobis.kernels.precision import full_precision
 
 MANIFOLDS = (*GEOMETRIES, "euclidean")
 
 
-def locate(tensor: Tensor, manifold: str, shape: Sequence[int] | None) -> tuple[Geometry, Layout]:
+def locate(tensor: Tensor, options: Mapping[str, Any]) -> tuple[Geometry, Layout]:
     """The geometry, and how it views this tensor, or a `ValueError` that says why it cannot."""
+    manifold = options["manifold"]
     if manifold not in MANIFOLDS:
         raise ValueError(f"manifold={manifold!r} is unknown. Use one of {list(MANIFOLDS)}.")
-    geometry = GEOMETRIES[manifold]
+    geometry = build_geometry(options)
     if tensor.dtype not in geometry.dtypes:
         raise ValueError(
             f"manifold={manifold!r} does not take {tensor.dtype}. "
             f"Convert the tensor to one of {list(geometry.dtypes)}."
         )
-    count, rows, columns = matrix_shape(tensor.shape, shape, geometry.rowwise)
-    return geometry, Layout(count, rows, columns, geometry.orientations(rows, columns, "input")[0])
+    count, rows, columns = matrix_shape(tensor.shape, options["shape"], geometry.rowwise)
+    return geometry, Layout(count, rows, columns, geometry.orientations(rows, columns)[0])
 
 
 def is_on_manifold(tensor: Tensor, manifold: str, shape: Sequence[int] | None) -> bool:
@@ -54,7 +56,7 @@ def constraint_error(
     """
     if manifold == "euclidean":
         return 0.0
-    geometry, layout = locate(tensor, manifold, shape)
+    geometry, layout = locate(tensor, {"manifold": manifold, "shape": shape})
     with full_precision(tensor.device.type):
         return float(geometry.error(layout.read(tensor)))
 
@@ -78,7 +80,7 @@ def project_(
     """
     if manifold == "euclidean":
         return tensor
-    geometry, layout = locate(tensor, manifold, shape)
+    geometry, layout = locate(tensor, {"manifold": manifold, "shape": shape})
     matrices = layout.read(tensor)
     if not matrices.isfinite().all():
         raise ValueError("tensor holds a NaN or an infinity. Initialise it before projecting.")

@@ -14,7 +14,8 @@ from torch import Tensor
 from geobis.geometry.base import Blocks, Direction, Geometry, Split
 from geobis.geometry.stiefel import grouped
 from geobis.kernels import backend
-from geobis.kernels.operands import widen
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import Blend, widen
 
 
 def row_norms(rows: Tensor) -> Tensor:
@@ -33,26 +34,36 @@ class Product(Geometry):
     block_kinds = ("factors",)
     rowwise = True
 
-    def tangent(self, point: Tensor, momentum: Tensor) -> Tensor:
-        """The part of the averaged coordinates that is tangent now."""
-        return momentum
+    def coordinates(self, points: Matrices, gradient: Matrices) -> Matrices:
+        return Matrices.of(self.in_frame(points.joined(), gradient.joined()))
+
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+        return vectors.row_sizes
+
+    @abstractmethod
+    def in_frame(self, point: Tensor, gradient: Tensor) -> Tensor:
+        """The Riemannian gradient's coordinates."""
+
+    def tangent(self, point: Tensor, blend: Blend) -> Tensor:
+        """What the blend follows, in the frame at this point."""
+        return blend.settle()
 
     @abstractmethod
     def travel(self, point: Tensor, heading: Tensor, distance: Tensor, retraction: str) -> Tensor:
         """Where each row arrives, from its unit heading in frame coordinates."""
 
-    def blocks(self, point: Tensor, direction: Direction, split: Split) -> Blocks:
-        tangent = self.tangent(point, direction.momentum)
-        if direction.spread is not None:
-            tangent = tangent / (direction.spread[..., None] + direction.eps)
-        return Factors(self, point, tangent, split)
+    def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
+        tangent = self.tangent(points.joined(), direction.blend)
+        if direction.scales is not None:
+            tangent = tangent / direction.scales[..., None]
+        return Factors(self, points, tangent, split)
 
 
 class Factors(Blocks):
     """Each block is a group of rows. Different rows are orthogonal."""
 
-    def __init__(self, geometry: Product, point: Tensor, tangent: Tensor, split: Split) -> None:
-        super().__init__(point, split)
+    def __init__(self, geometry: Product, points: Matrices, tangent: Tensor, split: Split) -> None:
+        super().__init__(points, split)
         self.geometry, self.tangent = geometry, tangent
 
     @cached_property

@@ -6,9 +6,11 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Split
+from geobis.geometry.base import Blocks, Direction, Split
+from geobis.geometry.probes import probes
 from geobis.kernels import backend, reference
-from geobis.kernels.operands import CellStep, Scale, widen
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import CellStep, gated, widen
 from geobis.kernels.pairs import pair_rows, round_robin
 from geobis.kernels.rotations import ANGLES
 
@@ -16,43 +18,55 @@ from geobis.kernels.rotations import ANGLES
 LARGEST_ANGLE = math.pi / 2
 
 
+def generator_sizes(points: Matrices, vectors: Matrices, step: int) -> Tensor:
+    """The root mean square of each row of VXᴴ − XVᴴ, over √2, since an entry has two terms."""
+    like, rows = points.like, points.rows
+    norms = backend(like).probe_generators(points, vectors, probes(rows, step, like))
+    # A real generator has nothing on its diagonal.
+    return norms.div_(math.sqrt(2 * (rows if like.is_complex() else max(rows - 1, 1))))
+
+
 class Givens(Blocks):
-    """Block (i, j) is Ω_ij(E_ij − E_ji)X, with Ω_ij = (F_i·X_j − X_i·F_j) / divisor."""
+    """Block (i, j) is Ω_ij(E_ij − E_ji)X, with Ω_ij = (F_i·X_j − X_i·F_j) / hypot(s_i, s_j).
+
+    F is what the direction follows, and s its scales. With none, the divisor is 2.
+    """
 
     takes_padding = True
 
     def __init__(
-        self,
-        point: Tensor,
-        pushes: Tensor,
-        scale: Scale,
-        split: Split,
-        proxy_sizes: Tensor | None,
-        row_norms: Tensor | None = None,
+        self, points: Matrices, direction: Direction, split: Split, unit_rows: bool = False
     ) -> None:
-        """A caller that knows the norms of the point's rows spares a pass by giving them."""
-        super().__init__(point, split)
-        self.pushes, self.scale, self.proxy_sizes = pushes, scale, proxy_sizes
-        self.kernels, self._known_norms = backend(point), row_norms
+        """A caller that knows the points' rows to have length 1 spares a pass by saying so."""
+        super().__init__(points, split)
+        self.blend, scales, self.proxy_sizes = direction
+        self.scales = self._for_each_row(math.sqrt(2)) if scales is None else scales
+        self.kernels, self._unit_rows = backend(self.like), unit_rows
+
+    def _for_each_row(self, value: float) -> Tensor:
+        return self.like.new_full(
+            (self.matrices, self.rows), value, dtype=self.like.dtype.to_real()
+        )
 
     @cached_property
     def _product(self) -> Tensor:
-        return self.pushes @ self.point.mH
+        return self.blend.settle() @ self.point.mH
 
     @cached_property
     def _row_norms(self) -> Tensor:
-        if self._known_norms is not None:
-            return self._known_norms
-        return self.kernels.row_sizes(self.point) * math.sqrt(self.point.shape[-1])
+        if self._unit_rows:
+            return self._for_each_row(1.0)
+        return self.points.row_sizes * math.sqrt(self.points.columns)
 
     @cached_property
     def _norms(self) -> Tensor:
-        return self._combine(self.kernels.pair_scores(self._product, self.scale, self._row_norms))
+        return self._combine(self.kernels.pair_scores(self._product, self.scales, self._row_norms))
 
     @cached_property
     def _proxies(self) -> Tensor:
+        assert self.proxy_sizes is not None
         return self._combine(
-            self.kernels.proxy_scores(self.proxy_sizes, self.scale, self._row_norms)
+            self.kernels.proxy_scores(self.proxy_sizes, self.scales, self._row_norms)
         )
 
     def _combine(self, pair_norms: Tensor) -> Tensor:
@@ -65,7 +79,7 @@ class Givens(Blocks):
         return self._norms if self.proxy_sizes is None else self._proxies
 
     def squared_norm(self) -> float:
-        tangent = reference.generators(self._product, self.scale) @ self.point
+        tangent = reference.generators(self._product, self.scales) @ self.point
         return float(torch.linalg.vector_norm(widen(tangent))) ** 2
 
     def _entries(self, first: Tensor, second: Tensor) -> Tensor:
@@ -75,10 +89,8 @@ class Givens(Blocks):
             forward = self._product.take(first * self.rows + second - shift)
             differences = forward - self._product.take(second * self.rows + first - shift)
         else:
-            differences = self.kernels.pair_products(self.pushes, self.point, first, second)
-        spread, lengths = self.scale.spread.contiguous(), self.scale.lengths.contiguous()
-        left, right = spread.take(first) * lengths.take(second), spread.take(second)
-        return differences / right.mul_(lengths.take(first)).hypot_(left).add_(self.scale.offset)
+            differences = self.kernels.pair_products(self.blend.settle(), self.point, first, second)
+        return differences / self.scales.take(first).hypot_(self.scales.take(second))
 
     def cosines(self, left: Tensor, right: Tensor) -> Tensor:
         # Blocks overlap when they share a row and their other rows are not orthogonal.
@@ -98,24 +110,20 @@ class Givens(Blocks):
     def move(self, indices: Tensor, step_sizes: Tensor) -> None:
         first, second = pair_rows(indices, self.rows)
         angles = ANGLES[self.split.retraction](self._entries(first, second) * -step_sizes)
-        # A step that a device flag has turned off has a size of zero, but may have NaN entries.
-        angles.nan_to_num_()
-        self.kernels.rotate_pairs(
-            self.point, first, second, angles.clamp_(-LARGEST_ANGLE, LARGEST_ANGLE)
-        )
+        angles = gated(self.blend.healthy, angles.nan_to_num_(), 0.0)
+        angles.clamp_(-LARGEST_ANGLE, LARGEST_ANGLE)
+        for matrices in (self.points, *self.blend.carried):
+            self.kernels.rotate_pairs(matrices.joined(), first, second, angles)
 
     def move_cells(
         self, order: Tensor, cells: int, weight: float | Tensor, step_size: float
     ) -> None:
-        step = CellStep(self.point, self.pushes, self.scale, order, weight, step_size)
-        self.kernels.step_cells(step, cells, self.split.retraction)
-
-    def single_cell(self) -> tuple[Tensor, int, float | Tensor]:
-        """The order, number of cells and weight of the partition that holds every pair."""
-        return torch.arange(self.rows, device=self.point.device).expand(self.matrices, -1), 1, 1.0
+        sample = order, cells, weight, step_size, self.split.retraction
+        self.kernels.turn_cells(CellStep(self.points, self.blend, self.scales, *sample))
 
     def move_all(self, step_size: float) -> None:
-        self.move_cells(*self.single_cell(), step_size)
+        order = torch.arange(self.rows, device=self.like.device).expand(self.matrices, -1)
+        self.move_cells(order, 1, 1.0, step_size)
 
 
 class Matchings(Givens):

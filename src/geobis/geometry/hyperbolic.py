@@ -43,7 +43,7 @@ class Lorentz(_Hyperbolic):
             ((1 + dot(space, space) - time * time.abs()) / time.square().clamp(min=1)).abs().max()
         )
 
-    def coordinates(self, point: Tensor, gradient: Tensor) -> Tensor:
+    def in_frame(self, point: Tensor, gradient: Tensor) -> Tensor:
         # The two terms of `along` nearly cancel far from the origin.
         wide, slope = widen(point), widen(gradient)
         along = slope[..., :1] + dot(wide[..., 1:], slope[..., 1:]) / (1 + wide[..., :1])
@@ -68,7 +68,7 @@ class Poincare(_Hyperbolic):
         squares = dot(widen(matrices), widen(matrices))
         return (squares * ~(squares < 1)).max()
 
-    def coordinates(self, point: Tensor, gradient: Tensor) -> Tensor:
+    def in_frame(self, point: Tensor, gradient: Tensor) -> Tensor:
         return gradient * ((1 - dot(widen(point), widen(point))) / 2).to(point.dtype)
 
     def travel(self, point: Tensor, heading: Tensor, distance: Tensor, retraction: str) -> Tensor:

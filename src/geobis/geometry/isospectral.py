@@ -1,31 +1,44 @@
 """Any weight, moved only by rotations: orthogonal fine-tuning with no adapter."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from geobis.geometry.base import Blocks, Direction, Geometry, Split
-from geobis.geometry.givens import PAIR_BLOCKS
-from geobis.geometry.orthogonal import plain_scale
-from geobis.kernels import backend
-from geobis.kernels.operands import Scale
+from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
+from geobis.geometry.stiefel import matrix_sizes
+from geobis.kernels.matrices import Matrices
 
 # The input side, W ← W·R, rotates the rows of the transpose.
 SIDES = {"input": (True,), "output": (False,), "both": (True, False)}
 
 
+def _row_length(points: Matrices) -> Tensor:
+    """The root mean square of each matrix's row lengths, which no rotation changes."""
+    return matrix_sizes(points.row_sizes) * math.sqrt(points.columns)
+
+
+def _positive(sizes: Tensor) -> Tensor:
+    # A weight of zeros has a generator of zeros, which any positive number may divide.
+    return sizes.clamp_(min=torch.finfo(sizes.dtype).tiny)
+
+
+@dataclass(frozen=True)
 class Isospectral(Geometry):
     """The orbit of a weight under rotations, on which its singular values are constant.
 
     The output side follows W ← exp(−η·skew(GWᵀ))W, and the input side W ← W·exp(−η·skew(WᵀG)).
     """
 
+    side: str = "input"
+
     block_kinds = ("givens", "matchings")
     dtypes = (*Geometry.dtypes, torch.complex64, torch.complex128)
 
-    def orientations(self, rows: int, columns: int, side: str) -> tuple[bool, ...]:
-        return SIDES[side]
+    def orientations(self, rows: int, columns: int) -> tuple[bool, ...]:
+        return SIDES[self.side]
 
     def project(self, matrices: Tensor) -> Tensor:
         return matrices
@@ -34,12 +47,10 @@ class Isospectral(Geometry):
         # Every finite matrix lies on its own orbit.
         return (matrices * 0).abs().max()
 
-    def blocks(self, point: Tensor, direction: Direction, split: Split) -> Blocks:
-        if direction.spread is None:
-            scale, lengths = plain_scale(point), None
-        else:
-            lengths = backend(point).row_sizes(point) * math.sqrt(point.shape[-1])
-            scale = Scale(direction.spread, lengths, direction.eps)
-        return PAIR_BLOCKS[split.kind](
-            point, direction.momentum, scale, split, direction.proxy_sizes, lengths
-        )
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+        return generator_sizes(points, vectors, step).div_(_positive(_row_length(points)))
+
+    def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
+        if direction.scales is not None:
+            direction = direction._replace(scales=_positive(direction.scales * _row_length(points)))
+        return PAIR_BLOCKS[split.kind](points, direction, split)

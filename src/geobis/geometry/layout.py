@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from geobis.kernels import backend
+from geobis.kernels.matrices import Matrices, is_plain
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -74,13 +75,14 @@ class Layout(NamedTuple):
     def read(self, tensor: Any) -> Tensor:
         """The contiguous matrices, in the working type: a view if that is possible, else a copy."""
         whole = tensor.full_tensor() if is_sharded(tensor) else tensor
-        matrices = whole.detach().reshape(self[:3]).resolve_conj().to(working_type(whole.dtype))
+        matrices = whole.detach().reshape(self[:3]).resolve_conj().resolve_neg()
+        matrices = matrices.to(working_type(whole.dtype))
         if self.transposed:
             matrices = matrices.mT
         if matrices.is_contiguous() or not matrices.mT.is_contiguous():
             return matrices.contiguous()
         copy = matrices.new_empty(matrices.shape)
-        backend(copy).transpose(matrices.mT, copy)
+        backend(copy).transpose(Matrices.of(matrices.mT), Matrices.of(copy))
         return copy
 
     def write(self, tensor: Any, matrices: Tensor) -> None:
@@ -94,10 +96,37 @@ class Layout(NamedTuple):
             tensor.copy_(distribute_tensor(whole, mesh, placements, src_data_rank=None))
         elif matrices.data_ptr() == tensor.data_ptr():
             return
-        elif self.transposed and tensor.is_contiguous() and tensor.dtype == matrices.dtype:
-            backend(matrices).transpose(matrices.contiguous(), tensor.detach().view(self[:3]))
+        elif self.transposed and is_plain(tensor, matrices.dtype):
+            self.scatter([tensor], Matrices.of(matrices.contiguous()))
         else:
             tensor.copy_(self.restore(matrices, tensor.shape))
+
+    def gather(self, tensors: Sequence[Tensor]) -> Matrices:
+        """What `read` gives for each of some like tensors, with less work for each."""
+        stored = Matrices(tensors, (len(tensors) * self.count, self.rows, self.columns))
+        shape = stored.count, *self.oriented[1:]
+        if stored.like.dtype in HALF_TYPES or stored.addresses is None:
+            return Matrices([self.read(tensor) for tensor in tensors], shape)
+        if not self.transposed:
+            return stored
+        turned = Matrices.of(stored.like.new_empty(shape))
+        backend(stored.like).transpose(stored, turned)
+        return turned
+
+    def scatter(self, tensors: Sequence[Tensor], matrices: Matrices) -> None:
+        """Store what `gather` gave, changed."""
+        if matrices.parts is tensors:
+            return
+        stored = Matrices(tensors, (matrices.count, self.rows, self.columns))
+        if stored.like.dtype != matrices.like.dtype or stored.addresses is None:
+            apart = len(matrices.parts) == len(tensors)
+            stacks = matrices.parts if apart else matrices.joined().chunk(len(tensors))
+            for tensor, stack in zip(tensors, stacks, strict=True):
+                self.write(tensor, stack)
+        elif self.transposed:
+            backend(stored.like).transpose(matrices, stored)
+        else:
+            stored.assign(matrices.joined())
 
     def restore(self, matrices: Tensor, sizes: Sequence[int]) -> Tensor:
         """The matrices in the tensor's own shape."""

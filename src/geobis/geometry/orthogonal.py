@@ -1,25 +1,29 @@
 """Matrices with orthonormal columns or rows, whichever are fewer; and the subspaces they span."""
 
 import math
+from dataclasses import replace
+from functools import partial
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Direction, Geometry, Split
-from geobis.geometry.givens import PAIR_BLOCKS
+from geobis.geometry.base import (
+    Blocks,
+    Direction,
+    Geometry,
+    Split,
+    followed_tangent,
+    project_carried,
+)
+from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
 from geobis.geometry.stiefel import PROJECTED_BLOCKS, matrix_sizes, project_tangent
-from geobis.kernels import reference
-from geobis.kernels.operands import Scale
+from geobis.kernels import backend, reference
+from geobis.kernels.matrices import Matrices
 from geobis.kernels.rotations import polar_factor
 
 # Columns checked or corrected at once, so that neither takes a second copy of the matrix.
 PANEL = 256
-
-
-def plain_scale(point: Tensor) -> Scale:
-    """SGD's divisor: Ω = ½(FXᴴ − XFᴴ)."""
-    zeros = point.new_zeros(point.shape[:2], dtype=point.dtype.to_real())
-    return Scale(zeros, zeros, 2.0)
 
 
 def _excess(point: Tensor, begin: int) -> Tensor:
@@ -36,11 +40,11 @@ class Orthogonal(Geometry):
     The Riemannian gradient is ξ = G − X·sym(XᴴG). A wide matrix is stepped as its transpose.
     """
 
-    block_kinds: tuple[str, ...] = ("givens", "matchings", "rows", "columns")
+    block_kinds: ClassVar[tuple[str, ...]] = ("givens", "matchings", "rows", "columns")
     dtypes = (*Geometry.dtypes, torch.complex64, torch.complex128)
     drifts = True
 
-    def orientations(self, rows: int, columns: int, side: str) -> tuple[bool, ...]:
+    def orientations(self, rows: int, columns: int) -> tuple[bool, ...]:
         return (rows < columns,)
 
     def project(self, matrices: Tensor) -> Tensor:
@@ -59,41 +63,39 @@ class Orthogonal(Geometry):
             excess /= torch.linalg.matrix_norm(excess, keepdim=True).clamp_(min=0.25) * 4
             point[..., begin : begin + PANEL] -= point[..., : begin + PANEL] @ excess
 
-    def pool(self, row_sizes: Tensor, columns: int) -> Tensor:
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+        sizes = generator_sizes(points, vectors, step)
+        if points.rows == points.columns:
+            return sizes
         # With one size for each row, a thin matrix's generator would no longer have low rank.
-        return row_sizes if row_sizes.shape[1] == columns else matrix_sizes(row_sizes)
+        return matrix_sizes(sizes) * math.sqrt(points.rows / points.columns)
 
-    def _scale(self, point: Tensor, direction: Direction) -> Scale:
-        if direction.spread is None:
-            return plain_scale(point)
-        count, rows, columns = point.shape
-        # This factor gives an entry of ΩX the size 1 under pure noise, whatever the shape.
-        spread = direction.spread.expand(count, rows) * math.sqrt((1 + columns / rows) / 2)
-        return Scale(spread, torch.ones_like(spread), direction.eps)
+    def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
+        blend, scales, (count, rows, columns) = direction.blend, direction.scales, points.shape
+        if scales is not None and rows > columns:
+            # This factor gives an entry of ΩX the size 1 under pure noise, whatever the shape.
+            scales = scales.expand(count, rows) * math.sqrt((1 + columns / rows) / 2)
+        direction = direction._replace(scales=scales)
+        if split.kind in PROJECTED_BLOCKS:
+            tangent = self._tangent(points.joined(), direction)
+            return PROJECTED_BLOCKS[split.kind](points, tangent, split, horizontal=False)
+        if scales is None and rows > columns:
+            # Rotating rows by skew(GXᴴ) would halve the part of ξ outside the span of X.
+            point, followed = points.joined(), blend.settle()
+            doubled = torch.baddbmm(followed, point, point.mH @ followed, beta=2, alpha=-1)
+            direction = direction._replace(blend=replace(blend, gradient=Matrices.of(doubled)))
+        return PAIR_BLOCKS[split.kind](points, direction, split, unit_rows=rows == columns)
 
     def _tangent(self, point: Tensor, direction: Direction) -> Tensor:
         """ΩX, without Ω unless the matrix is square."""
-        momentum = direction.momentum
-        if direction.spread is None:
-            return project_tangent(point, momentum, horizontal=False)
-        scale = self._scale(point, direction)
+        project = partial(project_tangent, point, horizontal=False)
+        if direction.scales is None:
+            return followed_tangent(direction.blend, project)
+        followed = project_carried(direction.blend, project)
         if point.shape[1] == point.shape[2]:
-            return reference.generators(momentum @ point.mH, scale) @ point
-        divisors = scale.spread[:, :1, None] * math.sqrt(2) + scale.offset
-        return torch.baddbmm(momentum, point, momentum.mH @ point, alpha=-1).div_(divisors)
-
-    def blocks(self, point: Tensor, direction: Direction, split: Split) -> Blocks:
-        if split.kind in PROJECTED_BLOCKS:
-            return PROJECTED_BLOCKS[split.kind](
-                point, self._tangent(point, direction), split, False
-            )
-        pushes = direction.momentum
-        if direction.spread is None and point.shape[1] > point.shape[2]:
-            # Rotating rows by skew(GXᴴ) would halve the part of ξ outside the span of X.
-            pushes = torch.baddbmm(pushes, point, point.mH @ pushes, beta=2, alpha=-1)
-        scale = self._scale(point, direction)
-        norms = torch.ones_like(scale.lengths) if point.shape[1] == point.shape[2] else None
-        return PAIR_BLOCKS[split.kind](point, pushes, scale, split, direction.proxy_sizes, norms)
+            return reference.generators(followed @ point.mH, direction.scales) @ point
+        tangent = torch.baddbmm(followed, point, followed.mH @ point, alpha=-1)
+        return tangent.div_(direction.scales[:, :1, None] * math.sqrt(2))
 
 
 class Grassmann(Orthogonal):
@@ -102,11 +104,14 @@ class Grassmann(Orthogonal):
     block_kinds = ("columns", "rows")
     dtypes = Geometry.dtypes
 
-    def pool(self, row_sizes: Tensor, columns: int) -> Tensor:
-        return matrix_sizes(row_sizes)
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+        tangent = project_tangent(points.joined(), vectors.joined(), horizontal=True)
+        share = 1 - points.columns / points.rows
+        return matrix_sizes(backend(tangent).row_sizes(tangent)) / math.sqrt(share)
 
-    def blocks(self, point: Tensor, direction: Direction, split: Split) -> Blocks:
-        tangent = project_tangent(point, direction.momentum, horizontal=True)
-        if direction.spread is not None:
-            tangent /= direction.spread[..., None] + direction.eps
-        return PROJECTED_BLOCKS[split.kind](point, tangent, split, True)
+    def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
+        project = partial(project_tangent, points.joined(), horizontal=True)
+        tangent = followed_tangent(direction.blend, project)
+        if direction.scales is not None:
+            tangent /= direction.scales[..., None]
+        return PROJECTED_BLOCKS[split.kind](points, tangent, split, horizontal=True)

@@ -1,10 +1,13 @@
 """Rows of unit length."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
+from geobis.geometry.base import followed_tangent
 from geobis.geometry.factors import Product, dot, row_norms
-from geobis.kernels.operands import widen
+from geobis.kernels.operands import Blend, widen
 from geobis.kernels.rotations import ANGLES
 
 
@@ -20,11 +23,11 @@ class Sphere(Product):
     def error(self, matrices: Tensor) -> Tensor:
         return (dot(matrices, matrices) - 1).abs().max()
 
-    def coordinates(self, point: Tensor, gradient: Tensor) -> Tensor:
-        return self.tangent(point, gradient)
+    def in_frame(self, point: Tensor, gradient: Tensor) -> Tensor:
+        return torch.addcmul(gradient, point, dot(point, gradient), value=-1)
 
-    def tangent(self, point: Tensor, momentum: Tensor) -> Tensor:
-        return torch.addcmul(momentum, point, dot(point, momentum), value=-1)
+    def tangent(self, point: Tensor, blend: Blend) -> Tensor:
+        return followed_tangent(blend, partial(self.in_frame, point))
 
     def travel(self, point: Tensor, heading: Tensor, distance: Tensor, retraction: str) -> Tensor:
         angle = ANGLES[retraction](distance)

@@ -14,6 +14,7 @@ from torch import Tensor
 from geobis.geometry.base import Blocks, Split
 from geobis.geometry.retractions import RETRACTIONS
 from geobis.kernels import backend
+from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, precise, widen
 
 
@@ -43,8 +44,8 @@ def project_tangent(point: Tensor, vectors: Tensor, horizontal: bool) -> Tensor:
 class _Projected(Blocks):
     clustered = True
 
-    def __init__(self, point: Tensor, tangent: Tensor, split: Split, horizontal: bool) -> None:
-        super().__init__(point, split)
+    def __init__(self, points: Matrices, tangent: Tensor, split: Split, horizontal: bool) -> None:
+        super().__init__(points, split)
         self.tangent, self.horizontal = tangent, horizontal
         self._size = frobenius_norms(tangent)
 
@@ -66,7 +67,7 @@ class _Projected(Blocks):
         """Their inner products, valid for blocks of one matrix."""
 
     @abstractmethod
-    def _spread_out(self, weights: Tensor) -> Tensor:
+    def _over_entries(self, weights: Tensor) -> Tensor:
         """Block weights, in a shape that multiplies the tangent."""
 
     def norms(self) -> Tensor:
@@ -87,7 +88,7 @@ class _Projected(Blocks):
         weights = self.point.new_zeros(self.matrices, self.count)
         weights.view(-1)[indices] = step_sizes.clamp(max=1e30).to(weights.dtype)
         estimate = project_tangent(
-            self.point, self._unit * self._spread_out(weights), self.horizontal
+            self.point, self._unit * self._over_entries(weights), self.horizontal
         )
         self._retract(estimate, frobenius_norms(estimate), self._size)
 
@@ -144,7 +145,7 @@ class Rows(_Projected):
         same = left[..., None] == right[..., None, :]
         return same * self._raw_squares[left][..., None] - self._removed(*sides)
 
-    def _spread_out(self, weights: Tensor) -> Tensor:
+    def _over_entries(self, weights: Tensor) -> Tensor:
         return weights.repeat_interleave(self.split.block_size, 1)[:, : self.rows, None]
 
 
@@ -164,7 +165,7 @@ class Columns(_Projected):
     def _inner(self, left: Tensor, right: Tensor) -> Tensor:
         return self._gram.take(left[..., None] * self.count + right[..., None, :] % self.count)
 
-    def _spread_out(self, weights: Tensor) -> Tensor:
+    def _over_entries(self, weights: Tensor) -> Tensor:
         return weights.repeat_interleave(self.split.block_size, 1)[:, None, : self.point.shape[2]]
 
 

@@ -1,42 +1,43 @@
 """The hot loops: `reference` states each in plain PyTorch, and `cpu` and `gpu` make them fast.
 
-The three modules offer the same functions. The fast ones are imported on first use, so importing
+Each of the three is a `protocol.Backend`. The fast ones are imported on first use, so importing
 geobis loads neither Numba nor Triton.
 """
 
-import importlib
 import warnings
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-
-def _triton_launches() -> bool:
-    # Triton needs a C compiler and a recent GPU, and finds out only when it launches.
-    try:
-        importlib.import_module("geobis.kernels.gpu").row_sizes(
-            torch.ones(1, 1, device="cuda", dtype=torch.float32)
-        )
-    except Exception as error:
-        message = f"geobis uses plain PyTorch on CUDA, which is slower. Triton failed: {error}"
-        warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return False
-    return True
+if TYPE_CHECKING:
+    from geobis.kernels.protocol import Backend
 
 
 @cache
-def _select(device_type: str, dtype: torch.dtype) -> Any:
-    name = "reference"
+def _select(device_type: str, dtype: torch.dtype) -> "Backend":
+    from geobis.kernels import reference
+
     if device_type == "cpu" and dtype in (torch.float32, torch.float64):
-        name = "cpu"
-    elif device_type == "cuda" and dtype == torch.float32 and find_spec("triton"):
-        name = "gpu" if _triton_launches() else name
-    return importlib.import_module(f"geobis.kernels.{name}")
+        from geobis.kernels import cpu
+
+        return cpu
+    if device_type == "cuda" and dtype == torch.float32 and find_spec("triton"):
+        # Triton needs a C compiler and a recent GPU, and finds out only when it launches.
+        try:
+            from geobis.kernels import gpu
+
+            gpu.row_sizes(torch.ones(1, 1, device="cuda", dtype=torch.float32))
+        except Exception as error:
+            message = f"geobis uses plain PyTorch on CUDA, which is slower. Triton failed: {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        else:
+            return gpu
+    return reference
 
 
-def backend(tensor: Tensor) -> Any:
-    """The module whose kernels suit this tensor's device and type."""
+def backend(tensor: Tensor) -> "Backend":
+    """The kernels that suit this tensor's device and type."""
     return _select(tensor.device.type, tensor.dtype)

@@ -1,59 +1,80 @@
-"""What the kernels take. Matrices come as contiguous (count, rows, columns) tensors."""
+"""What the kernels take: plain data, which says nothing of the optimizer that made it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from geobis.kernels import backend
+from geobis.kernels.matrices import Matrices
+
 # A generator's Frobenius norm is capped here. Past it even a float64 solve loses orthogonality.
 GENERATOR_CAP = 1e3
 # Up to this norm a float32 retraction keeps orthogonality. Larger steps are taken in float64.
 SINGLE_PRECISION_NORM = 16.0
+# Larger cells are turned by library calls, in the matrix's own precision where that is safe.
+LARGEST_SMALL_CELL = 128
 
 
-class Scale(NamedTuple):
-    """Divides generator entry (i, j) by hypot(spread_i·lengths_j, spread_j·lengths_i) + offset."""
+class Mix(NamedTuple):
+    """The weights of the momentum and of the gradient in a sum: for all matrices, or for each."""
 
-    spread: Tensor
-    lengths: Tensor
-    offset: float
+    momentum: float | Tensor
+    gradient: float | Tensor
 
 
-class MomentumUpdate(NamedTuple):
-    """The step follows decay·momentum + gain·gradient, and the momentum moves towards that.
+JUST_MOMENTUM, JUST_GRADIENT = Mix(1.0, 0.0), Mix(0.0, 1.0)
 
-    It becomes lerp(growth·momentum, what is followed, pace), with a `pace` for all matrices or for
-    each. At a pace of 1 this is the usual momentum.
+
+@dataclass
+class Blend:
+    """The step follows one mix of momentum and gradient, and another becomes the new momentum.
+
+    That update is pending, so that a kernel can do it while the rows are in cache.
     """
 
-    gradient: Tensor
-    decay: float
-    gain: float
-    pace: float | Tensor = 1.0
-    growth: float = 1.0
+    gradient: Matrices
+    momentum: Matrices | None = None
+    followed: Mix = JUST_GRADIENT
+    #: If this is `followed` itself, one array can hold both.
+    stored: Mix = JUST_MOMENTUM
+    #: What moves along with the points, after the update: the momentum, as a rule.
+    carried: Sequence[Matrices] = ()
+    #: If this flag on the device is given and false, nothing may be written.
+    healthy: Tensor | None = None
 
-    @property
-    def is_usual(self) -> bool:
-        """Whether the momentum simply becomes what is followed, so that one array holds both."""
-        return isinstance(self.pace, float) and self.pace == 1
+    def settle(self) -> Tensor:
+        """Do the update if it is still pending, and return what the step follows. Only read it."""
+        if self.momentum is not None or self.followed is not JUST_GRADIENT:
+            self.gradient = Matrices.of(backend(self.gradient.like).mix(self))
+            self.momentum, self.followed = None, JUST_GRADIENT
+        return self.gradient.joined()
 
 
 class CellStep(NamedTuple):
-    """One partition step of a batch of matrices, in place.
+    """One turn of every cell of rows, in place: X ← RX, and the same for all that is carried.
 
-    `order` lists each matrix's rows; with c cells, cell k is `order[:, k·d//c : (k+1)·d//c]`.
-    `weight` is the sampling weight of a pair, for all matrices or for each. Without an `update`
-    the step follows `momentum` as it is. If `healthy` is given and false, nothing changes.
+    R is the retraction of −step_size·weight·Ω, with Ω_ij = (F_i·X_j − X_i·F_j) / hypot(s_i, s_j)
+    for what the blend follows, F, and the row scales s.
     """
 
-    point: Tensor
-    momentum: Tensor
-    scale: Scale
+    points: Matrices
+    blend: Blend
+    scales: Tensor
+    #: Each matrix's rows. Of c cells, cell k is `order[:, k·d//c : (k+1)·d//c]`.
     order: Tensor
+    cells: int
+    #: The sampling weight of a pair, for all matrices or for each.
     weight: float | Tensor
     step_size: float
-    update: MomentumUpdate | None = None
-    healthy: Tensor | None = None
+    retraction: str
+
+    @property
+    def cell_size(self) -> int:
+        """The rows in the largest cell."""
+        return -(-self.points.rows // self.cells)
 
 
 def gated(healthy: Tensor | None, new: Tensor, old: Tensor | float) -> Tensor:

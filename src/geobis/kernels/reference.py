@@ -1,16 +1,22 @@
-"""Every kernel in plain PyTorch: the definition, the test oracle, and the path for any device."""
+"""Every kernel in plain PyTorch: the definition, the test oracle, and the path for any device.
+
+`protocol.Backend` says what each one is for.
+"""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import (
     GENERATOR_CAP,
+    LARGEST_SMALL_CELL,
     SINGLE_PRECISION_NORM,
+    Blend,
     CellStep,
-    MomentumUpdate,
-    Scale,
+    Mix,
     gated,
     precise,
     widen,
@@ -18,19 +24,14 @@ from geobis.kernels.operands import (
 from geobis.kernels.pairs import cell_slots
 from geobis.kernels.rotations import INCREMENTS
 
-# Whether the host should avoid waiting for this backend's results.
 ASYNCHRONOUS = False
 # The constants of the SplitMix64 generator, as signed integers.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MIXER = 0xBF58476D1CE4E5B9 - 2**64
 SECOND_MIXER = 0x94D049BB133111EB - 2**64
-# Larger cells are rotated by library calls, in the matrix's own precision where that is safe.
-LARGEST_SMALL_CELL = 128
 
 
 def random_bits(key: int, count: int, like: Tensor) -> Tensor:
-    """`count` uniform integers below 2⁵³, each a function of `key` and its position alone."""
-
     def shifted(bits: Tensor, places: int) -> Tensor:
         return (bits >> places) & ((1 << 64 - places) - 1)
 
@@ -40,44 +41,73 @@ def random_bits(key: int, count: int, like: Tensor) -> Tensor:
     return shifted(bits ^ shifted(bits, 31), 11)
 
 
-def random_orders(key: int, count: int, rows: int, like: Tensor) -> Tensor:
-    """`count` uniform permutations of `rows` rows."""
-    return random_bits(key, count * rows, like).view(count, rows).argsort()
+def random_orders(keys: Sequence[int], count: int, rows: int, like: Tensor) -> Tensor:
+    bits = torch.cat([random_bits(key, count * rows, like) for key in keys])
+    return bits.view(-1, rows).argsort()
+
+
+def peaks(tensors: Sequence[Tensor]) -> Tensor:
+    def peak(tensor: Tensor) -> Tensor:
+        if not tensor.numel():
+            return tensor.real.new_zeros(())
+        real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        return torch.stack(real.aminmax()).abs().max()
+
+    found = [peak(tensor).to(tensors[0].device, precise(tensors[0])) for tensor in tensors]
+    return torch.stack(found)
 
 
 def row_sizes(matrices: Tensor) -> Tensor:
-    """The root mean square of each row, without overflow. Not finite where the row is not."""
     norms = torch.linalg.vector_norm(widen(matrices), dim=-1)
     return (norms / math.sqrt(matrices.shape[-1])).to(matrices.real.dtype)
 
 
-def transpose(source: Tensor, target: Tensor) -> None:
-    """Write each matrix of `source`, transposed, to `target`."""
-    target.copy_(source.mT)
+def transpose(sources: Matrices, targets: Matrices) -> None:
+    targets.assign(sources.joined().mT)
 
 
-def update_momentum(momentum: Tensor, update: MomentumUpdate, healthy: Tensor | None) -> Tensor:
-    """Apply the update in place, unless `healthy` is false, and return what the step follows."""
-    gradient, decay, gain, pace, growth = update
-    if update.is_usual and healthy is None:
-        return momentum.mul_(decay).add_(gradient, alpha=gain)
-    followed = stored = (momentum * decay).add_(gradient, alpha=gain)
-    if not update.is_usual:
-        weight = pace if isinstance(pace, float) else pace.view(-1, 1, 1).to(momentum.dtype)
-        stored = (momentum * growth).lerp_(followed, weight)
-    momentum.copy_(gated(healthy, stored, momentum))
-    return gated(healthy, followed, momentum)
+def _by_matrix(weight: float | Tensor) -> float | Tensor:
+    return weight.view(-1, 1, 1) if isinstance(weight, Tensor) else weight
 
 
-def denominators(scale: Scale) -> Tensor:
-    """The divisor of every generator entry, of shape (..., rows, rows)."""
-    outer = scale.spread[..., :, None] * scale.lengths[..., None, :]
-    return torch.hypot(outer, outer.mT).add_(scale.offset)
+def mix_tensors(
+    momentum: Tensor, gradient: Tensor, followed: Mix, stored: Mix, healthy: Tensor | None
+) -> Tensor:
+    """`mix`, for tensors of any one shape. The gradient may be sparse."""
+
+    def mixed(weights: Mix, out: Tensor | None = None) -> Tensor:
+        old, new = map(_by_matrix, weights)
+        total = torch.mul(momentum, old, out=out)
+        return (
+            total.add_(gradient * new)
+            if isinstance(new, Tensor)
+            else total.add_(gradient, alpha=new)
+        )
+
+    if stored is followed and healthy is None:
+        return mixed(stored, momentum)
+    result = mixed(followed)
+    momentum.copy_(gated(healthy, mixed(stored), momentum))
+    return gated(healthy, result, momentum)
 
 
-def generators(product: Tensor, scale: Scale) -> Tensor:
-    """The skew matrices (P − Pᴴ) / denominators, from the products P = MXᴴ."""
-    return (product - product.mH).div_(denominators(scale))
+def mix(blend: Blend) -> Tensor:
+    gradient = blend.gradient.joined()
+    if blend.momentum is None:
+        return gradient * _by_matrix(blend.followed.gradient)
+    weights = blend.followed, blend.stored
+    return mix_tensors(blend.momentum.joined(), gradient, *weights, blend.healthy)
+
+
+def probe_generators(points: Matrices, vectors: Matrices, probes: Tensor) -> Tensor:
+    point, vector = points.joined(), vectors.joined()
+    columns = probes.T.to(point.dtype)
+    return row_sizes(vector @ (point.mH @ columns) - point @ (vector.mH @ columns))
+
+
+def generators(product: Tensor, scales: Tensor) -> Tensor:
+    """The skew matrices (P − Pᴴ)_ij / hypot(s_i, s_j), from the products P = VXᴴ."""
+    return (product - product.mH).div_(torch.hypot(scales[..., None], scales[..., None, :]))
 
 
 def _pair_values(entries: Tensor, row_norms: Tensor) -> Tensor:
@@ -86,29 +116,23 @@ def _pair_values(entries: Tensor, row_norms: Tensor) -> Tensor:
     return entries[:, first, second].abs() * torch.hypot(row_norms[:, first], row_norms[:, second])
 
 
-def pair_scores(product: Tensor, scale: Scale, row_norms: Tensor) -> Tensor:
-    """The norm of each Givens block, of shape (count, pairs)."""
-    return _pair_values(generators(product, scale), row_norms)
+def pair_scores(product: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
+    return _pair_values(generators(product, scales), row_norms)
 
 
-def proxy_scores(sizes: Tensor, scale: Scale, row_norms: Tensor) -> Tensor:
-    """The block norms to expect from momentum rows of these sizes, pointing nowhere special."""
-    typical = denominators(Scale(sizes, row_norms, 0.0))
-    return _pair_values(typical / denominators(scale), row_norms)
+def proxy_scores(sizes: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
+    outer = sizes[..., None] * row_norms[..., None, :]
+    typical = torch.hypot(outer, outer.mT) / torch.hypot(scales[..., None], scales[..., None, :])
+    return _pair_values(typical, row_norms)
 
 
-def pair_products(momentum: Tensor, point: Tensor, first: Tensor, second: Tensor) -> Tensor:
-    """M_i·X_j − X_i·M_j for the given rows, counted across the batch."""
-    momentum, point = momentum.flatten(0, 1), point.flatten(0, 1)
-    return (momentum[first] * point[second] - point[first] * momentum[second]).sum(-1)
+def pair_products(vectors: Tensor, point: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    vectors, point = vectors.flatten(0, 1), point.flatten(0, 1)
+    return (vectors[first] * point[second] - point[first] * vectors[second]).sum(-1)
 
 
 def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -> None:
-    """Turn row `first` towards row `second` by each angle in turn, in place.
-
-    Each rotation is three shears: with (cos, sin), a small angle's cosine rounds to 1, and the
-    rows grow.
-    """
+    """In the order given, each as three shears: a small angle's cosine would round to 1."""
     rows = point.flatten(0, 1)
     tangents, sines = (angles / 2).tan().to(rows.dtype), angles.sin().to(rows.dtype)
     waiting = torch.arange(len(angles), device=rows.device)
@@ -124,42 +148,54 @@ def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -
         rows[first[now]], rows[second[now]] = upper + tangents[now, None] * lower, lower
 
 
-def _cell_increments(
-    point: Tensor, momentum: Tensor, scale: Scale, step: CellStep, retraction: str
-) -> Tensor:
-    """R − I for cells of shape (count, cells, size, columns)."""
-    generator = generators(momentum @ point.mH, scale)
-    weight = step.weight if isinstance(step.weight, float) else step.weight.view(-1, 1, 1)
+class _Cells:
+    """Takes stacks of rows apart into cells, of shape (count, cells, size, ...)."""
+
+    def __init__(self, step: CellStep) -> None:
+        self.whole = step.cells == 1
+        if not self.whole:
+            count, rows, device = step.points.count, step.points.rows, step.order.device
+            slots, self.real = cell_slots(rows, step.cells, device)
+            firsts = torch.arange(count, device=device) * rows
+            self.rows = step.order[:, slots] + firsts[:, None, None]
+
+    def take(self, stack: Tensor) -> Tensor:
+        return stack[:, None] if self.whole else stack.flatten(0, 1)[self.rows]
+
+    def take_padded(self, stack: Tensor) -> Tensor:
+        """A short cell is padded with a zero row, which neither moves nor moves another."""
+        return self.take(stack) if self.whole else self.take(stack) * self.real[..., None]
+
+    def add(self, stack: Tensor, change: Tensor) -> None:
+        if self.whole:
+            stack += change[:, 0]
+        else:
+            stack.flatten(0, 1).index_add_(0, self.rows.flatten(), change.flatten(0, 2))
+
+
+def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
+    """R − I for each cell."""
+    generator = generators(products, scales)
+    weight = _by_matrix(step.weight)
     if generator.is_complex():
         # Every partition holds the imaginary diagonal, so it takes no sampling weight.
         generator.diagonal(dim1=-2, dim2=-1).div_(weight)
     norms = torch.linalg.vector_norm(widen(generator), dim=(-2, -1)).unsqueeze(-1)
     factors = (GENERATOR_CAP / norms).clamp(max=weight * step.step_size)
-    if point.shape[-2] <= LARGEST_SMALL_CELL or (norms * factors).max() > SINGLE_PRECISION_NORM:
+    if step.cell_size <= LARGEST_SMALL_CELL or (norms * factors).max() > SINGLE_PRECISION_NORM:
         generator = widen(generator)
     generator *= -factors.unsqueeze(-1).to(generator.real.dtype)
-    return gated(step.healthy, INCREMENTS[retraction](generator).to(point.dtype), 0.0)
+    increments = INCREMENTS[step.retraction](generator).to(products.dtype)
+    return gated(step.blend.healthy, increments, 0.0)
 
 
-def step_cells(step: CellStep, cells: int, retraction: str) -> None:
-    """Rotate each cell of rows by the retraction of its part of the generator."""
-    point, momentum, (spread, lengths, offset) = step.point, step.momentum, step.scale
-    if step.update is not None:
-        momentum = update_momentum(momentum, step.update, step.healthy)
-    if cells == 1:
-        whole, scale = point[:, None], Scale(spread[:, None], lengths[:, None], offset)
-        whole += _cell_increments(whole, momentum[:, None], scale, step, retraction) @ whole
-        return
-    slots, real = cell_slots(point.shape[1], cells, point.device)
-    batch = torch.arange(len(point), device=point.device)[:, None, None]
-    rows = step.order[:, slots]
-    # A short cell is padded with a zero row, which neither moves nor moves another.
-    packed = point[batch, rows] * real[..., None]
-    pushes = momentum[batch, rows] * real[..., None]
-    scale = Scale(spread[batch, rows], lengths[batch, rows], offset)
-    change = _cell_increments(packed, pushes, scale, step, retraction) @ packed
-    targets = (batch * point.shape[1] + rows).flatten()
-    point.flatten(0, 1).index_add_(0, targets, change.flatten(0, 2))
+def turn_cells(step: CellStep) -> None:
+    cells, followed = _Cells(step), step.blend.settle()
+    products = cells.take_padded(followed) @ cells.take_padded(step.points.joined()).mH
+    increments = _solve_cells(products, cells.take(step.scales), step)
+    for matrices in (step.points, *step.blend.carried):
+        stack = matrices.joined()
+        cells.add(stack, increments @ cells.take_padded(stack))
 
 
 def fill(scores: Tensor, level: Tensor, floor: Tensor) -> Tensor:
@@ -175,7 +211,6 @@ def raised_floor(scores: Tensor, budget: int, floor: float) -> Tensor:
 
 
 def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:
-    """For each row of scores, the level and floor at which `fill` sums to the budget."""
     limits = torch.finfo(precise(scores))
     scores = widen(scores)
     floors = scores.new_full((len(scores), 1), floor)
@@ -192,9 +227,5 @@ def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tens
 def draw_independently(
     scores: Tensor, level: Tensor, floor: Tensor, key: int, expected: int | None = None
 ) -> Tensor:
-    """Flat indices of the blocks whose own uniform number falls below their probability.
-
-    A caller that gives the expected number of them accepts a list padded with −1.
-    """
     uniform = random_bits(key, scores.numel(), scores).view_as(scores).to(level.dtype) * 2.0**-53
     return (uniform < fill(scores, level[:, None], floor[:, None])).flatten().nonzero()[:, 0]

@@ -6,31 +6,34 @@ from typing import Any
 from torch import Tensor
 
 from geobis.geometry.layout import working_type
-from geobis.optim.admission import PERMANENT
-from geobis.optim.options import plain
+from geobis.optim.plan.groups import PERMANENT
+from geobis.optim.plan.options import plain
+from geobis.optim.plan.passes import names_in
 
 # It is kept in each group, the only part of a state that every checkpoint format preserves.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _SHAPED_LIKE_THE_WEIGHT = ("momentum", "master", "momentum_buffer", "exp_avg", "exp_avg_sq")
 
 
 def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A state in today's format. An Adam of version 1 keeps the usual momentum."""
+    """A state in today's format.
+
+    An Adam of version 1 keeps the usual momentum. Up to version 2 the moments also counted the
+    gradients' normal parts. They have today's shapes and units, and that excess fades by itself.
+    """
     result = {**saved, "param_groups": [dict(group) for group in saved.get("param_groups", ())]}
     for group in result["param_groups"]:
-        if group.get("format_version") == 1:
-            group["format_version"] = 2
-            if group["optimizer"] == "Adam":
-                group["memory"] = 0.0
-                # A pickled optimizer also brings the defaults for later groups.
-                if "defaults" in saved:
-                    result["defaults"] = {**saved["defaults"], "memory": 0.0}
+        if group.get("format_version") == 1 and group["optimizer"] == "Adam":
+            group["memory"] = 0.0
+            # A pickled optimizer also brings the defaults for later groups.
+            if "defaults" in saved:
+                result["defaults"] = {**saved["defaults"], "memory": 0.0}
+        if group.get("format_version") in (1, 2):
+            group["format_version"] = 3
     return result
 
 
-def check_saved(
-    saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], kind: str, names: Sequence[str]
-) -> None:
+def check_saved(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], kind: str) -> None:
     """Refuse a state of another format, optimizer or model."""
     for group in saved.get("param_groups") or [{}]:
         version = group.get("format_version")
@@ -72,6 +75,7 @@ def check_saved(
             group["params"], stored["parameter_shapes"], stored["params"], strict=True
         )
     ]
+    names = [name for position, group in enumerate(groups) for name in names_in(group, position)]
     for name, (parameter, shape, state) in zip(names, entries, strict=True):
         held = [tuple(state[key].shape) for key in _SHAPED_LIKE_THE_WEIGHT if key in state]
         for other in (shape, *held):

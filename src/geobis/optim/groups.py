@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from geobis.geometry.catalogue import GEOMETRIES
 from geobis.geometry.constraints import is_on_manifold, project_
-from geobis.optim.admission import about
-from geobis.optim.options import suggestion
+from geobis.optim.plan.groups import about
+from geobis.optim.plan.options import suggestion
 
 _logger = logging.getLogger("geobis")
 

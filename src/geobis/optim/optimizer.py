@@ -1,6 +1,5 @@
-"""What both optimizers share: the `torch.optim` interface, and the order of a step."""
+"""What the optimizers share: the `torch.optim` interface, and the order of a step."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -8,28 +7,22 @@ import torch
 from torch import Tensor
 
 from geobis.kernels.precision import full_precision
-from geobis.optim.admission import (
+from geobis.optim.batching import batches_of
+from geobis.optim.checkpoints import FORMAT_VERSION, check_saved, migrated, restore_value
+from geobis.optim.euclidean import step_euclidean
+from geobis.optim.guard import Clearance, Guard
+from geobis.optim.plan.groups import (
     Group,
-    admit,
     check_on_manifold,
-    make_tracks,
-    names_in,
+    plan_new_group,
     replan,
     warn_of_saturation,
 )
-from geobis.optim.checkpoints import FORMAT_VERSION, check_saved, migrated, restore_value
-from geobis.optim.deferral import Verdict, obeys_flag
-from geobis.optim.driver import step_constrained, step_euclidean
-from geobis.optim.options import DEFAULTS, check_group_keys, check_keywords, plain
-from geobis.optim.rules import Rule
-from geobis.optim.screening import LARGEST_GRADIENT, Screening, free_width, screen
-from geobis.optim.tracks import Track
-
-Active = list[tuple[Group, Rule, list[Tensor]]]
-
-
-def _culprits(parameters: list[Tensor], peaks: list[float]) -> list[Tensor]:
-    return [p for p, peak in zip(parameters, peaks, strict=True) if not peak < LARGEST_GRADIENT]
+from geobis.optim.plan.options import DEFAULTS, check_group_keys, check_keywords, plain
+from geobis.optim.plan.passes import Member, members_of
+from geobis.optim.rules.base import Rule
+from geobis.optim.statistics import step_and_report
+from geobis.optim.step import step
 
 
 class ManifoldOptimizer(torch.optim.Optimizer):
@@ -46,11 +39,11 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def _forget(self) -> None:
         """Drop what is derived from the groups. It is never saved, and is rebuilt on demand."""
-        self._tracks: dict[Tensor, list[Track]] = {}
+        self._members: dict[Tensor, Member] = {}
         # Each weight's version when last seen on its manifold. Another means someone else wrote.
         self._versions: dict[Tensor, int] = {}
         self._statistics: dict[str, float] = {}
-        self._verdict: Verdict | None = None
+        self._guard = Guard()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""
@@ -60,8 +53,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         group = self.param_groups.pop()
         group.update({key: plain(group[key]) for key in self.defaults})
         rule = self._rule(group)
-        admit(group, len(self.param_groups), self.defaults)
-        if rule.adaptive:
+        plan_new_group(group, len(self.param_groups), self.defaults)
+        if rule.normalised:
             warn_of_saturation(group)
         shapes = [tuple(parameter.shape) for parameter in group["params"]]
         group.update(format_version=FORMAT_VERSION, optimizer=self._kind, parameter_shapes=shapes)
@@ -76,17 +69,19 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._settle()
+        self._guard.settle(self.state)
         self._statistics = {}
-        if active := self._prepare():
-            with torch.no_grad(), full_precision(active[0][2][0].device.type):
-                if screening := self._screen(active):
-                    for group, rule, parameters in active:
-                        self._step_group(group, rule, parameters, screening)
+        # Whatever the user changed is checked here, before any write.
+        if active := self._active():
+            rules = [self._rule(group) for group, _ in active]
+            with torch.no_grad(), full_precision(active[0][1][0].parameter.device.type):
+                if clearance := self._guard.inspect(active):
+                    for (group, members), rule in zip(active, rules, strict=True):
+                        self._step_group(group, members, rule, clearance)
         return loss
 
-    def _prepare(self) -> Active:
-        """What has a gradient. Whatever the user changed is checked here, before any write."""
+    def _active(self) -> list[tuple[Group, list[Member]]]:
+        """The groups that have gradients, each with the members that have one."""
         active = []
         for position, group in enumerate(self.param_groups):
             # An empty sparse gradient touches no row, like a parameter that was not used.
@@ -95,73 +90,29 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 for p in group["params"]
                 if p.grad is not None and not (p.grad.is_sparse and not p.grad._nnz())
             ]
-            if replan(group, position) or any(p not in self._tracks for p in parameters):
-                self._tracks = make_tracks(self.param_groups)
-            for parameter in parameters if group["manifold"] != "euclidean" else ():
-                if self._versions.get(parameter) != parameter._version:
-                    check_on_manifold(parameter, self._tracks[parameter][0].name, group)
-            if parameters:
-                active.append((group, self._rule(group), parameters))
+            if replan(group, position) or any(p not in self._members for p in parameters):
+                self._members = members_of(self.param_groups)
+            members = [self._members[parameter] for parameter in parameters]
+            for parameter, name, _, passes in members:
+                if passes and self._versions.get(parameter) != parameter._version:
+                    check_on_manifold(parameter, name, group)
+            if members:
+                active.append((group, members))
         return active
 
-    def _screen(self, active: Active) -> Screening | None:
-        """Measure the gradients. None if the step is to be skipped."""
-        parameters = [parameter for _, _, members in active for parameter in members]
-        widths = [
-            tracks[0].layout.columns if (tracks := self._tracks[p]) else free_width(p)
-            for p in parameters
-        ]
-        found, peaks = screen([parameter.grad for parameter in parameters], widths)
-        sizes = dict(zip(parameters, found, strict=True))
-        if all(
-            obeys_flag(p, self._tracks[p], rule, group) and p.device == peaks.device
-            for group, rule, members in active
-            for p in members
-        ):
-            self._verdict = Verdict(parameters, peaks)
-            return Screening(sizes, LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all())
-        listed = peaks.tolist()
-        if bad := _culprits(parameters, listed):
-            self._warn(bad)
-            return None
-        return Screening(sizes, max(listed), None)
-
     def _step_group(
-        self, group: Group, rule: Rule, parameters: list[Tensor], screening: Screening
+        self, group: Group, members: list[Member], rule: Rule, clearance: Clearance
     ) -> None:
+        parameters = [member.parameter for member in members]
         if group["manifold"] == "euclidean":
-            step_euclidean(parameters, [self.state[p] for p in parameters], screening, rule)
+            step_euclidean(parameters, [self.state[p] for p in parameters], rule, clearance)
             return
-        members = [(self._tracks[parameter], self.state[parameter]) for parameter in parameters]
-        self._statistics |= step_constrained(members, screening, rule, group)
+        for batches in batches_of(members, self.state, group, clearance.healthy):
+            if group["statistics"]:
+                self._statistics |= step_and_report(batches, rule)
+            else:
+                step(batches, rule)
         self._versions.update({parameter: parameter._version for parameter in parameters})
-
-    def _names(self) -> dict[Tensor, str]:
-        return {
-            parameter: name
-            for position, group in enumerate(self.param_groups)
-            for parameter, name in zip(group["params"], names_in(group, position), strict=True)
-        }
-
-    def _warn(self, bad: list[Tensor]) -> None:
-        listed = ", ".join(map(self._names().__getitem__, bad[:8]))
-        more = f" and {len(bad) - 8} more" if len(bad) > 8 else ""
-        warnings.warn(
-            f"geobis skipped a step: the gradient of {listed}{more} is NaN, infinite or about "
-            "to overflow. Weights and optimizer state are unchanged.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-
-    def _settle(self) -> None:
-        """Learn whether the device skipped the last step, and if so take back its step counts."""
-        verdict, self._verdict = self._verdict, None
-        if verdict is not None and (bad := _culprits(verdict.parameters, verdict.peaks())):
-            for parameter in verdict.parameters:
-                if self._tracks[parameter]:
-                    self.state[parameter]["step"] -= 1
-            # Last, since the user may have made this warning an error.
-            self._warn(bad)
 
     def statistics(self) -> dict[str, float]:
         """Plain numbers about the last step, for the groups with `statistics=True`.
@@ -175,7 +126,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state, as tensors, numbers, strings and plain containers."""
-        self._settle()
+        self._guard.settle(self.state)
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -184,7 +135,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
         def intercept(_: object, saved: dict[str, Any]) -> dict[str, Any]:
             saved = migrated(saved)
-            check_saved(saved, self.param_groups, self._kind, list(self._names().values()))
+            check_saved(saved, self.param_groups, self._kind)
             accepted.update(saved)
             # The base class would round every state tensor to its parameter's type.
             return {**saved, "state": {}}
@@ -203,7 +154,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._settle()
+        self._guard.settle(self.state)
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -10,7 +10,7 @@ import torch
 import geobis
 from geobis.designs import slides_cell_size
 from geobis.experiments.reporting.tables import markdown_table
-from geobis.kernels.reference import LARGEST_SMALL_CELL
+from geobis.kernels.operands import LARGEST_SMALL_CELL
 
 # The slides give the first two. Their counts for the exact step imply the others.
 SLIDES_SIZES = [200, 400, 100, 626]

@@ -1,13 +1,28 @@
-"""One cell's Cayley rotation, in float64. Matrices have rows `pitch` apart, a multiple of 8."""
+"""One cell's Cayley rotation. Matrices have rows `pitch` apart, a multiple of a vector."""
 
 from typing import Any
 
 import numpy as np
 
-from geobis.kernels.cpu.simd import advance, kernel, lanes, load, splat, store
+from geobis.kernels.cpu.simd import (
+    advance,
+    hypot,
+    kernel,
+    lanes,
+    load,
+    load_until,
+    splat,
+    store,
+    total,
+    transpose_tile,
+)
 
 # Pivots that are eliminated in one pass over the rows, which is bound by its stores.
 PANEL = 4
+# Up to this Frobenius norm a step is solved in the matrix's own precision, and beyond in float64.
+SHORT_STEP = 1.0
+# The square of a smaller angle is subnormal in float32, and some processors crawl on those.
+SMALLEST_ANGLE = 1e-19
 
 
 @kernel
@@ -60,37 +75,67 @@ def _invert(matrix: Any, size: int, pitch: int) -> None:
 
 
 @kernel
-def cayley_increment(
-    product: Any,
-    size: int,
-    pitch: int,
-    spread: Any,
-    lengths: Any,
-    offset: float,
-    step_size: float,
-    cap: float,
-    system: Any,
+def _squares(row: Any, size: int) -> float:
+    squares = splat(row, 0.0)
+    for column in range(0, size, lanes(row)):
+        squares += load_until(row, column, size) * load_until(row, column, size)
+    return total(squares)
+
+
+@kernel
+def _increment(
+    generator: Any, half: float, system: Any, size: int, pitch: int, result: Any
 ) -> None:
-    """Replace the products M_i·X_j by R − I, with R the Cayley rotation of the cell's step."""
-    squares = 0.0
+    """Write 2(I + half·generator)⁻¹ − 2I, solved in the precision of `system`."""
+    for entry in range(size * pitch):
+        value = half * generator[entry]
+        system[entry] = value if abs(value) > SMALLEST_ANGLE else 0.0
     for i in range(size):
-        row, own_spread, own_length = advance(system, i * pitch), spread[i], lengths[i]
-        # The roots have a loop of their own, over whole vectors, so that it vectorises.
-        for j in range(i + -i % 8):
-            left, right = own_spread * lengths[j], spread[j] * own_length
-            row[j] = 1.0 / (np.sqrt(left * left + right * right) + offset)
-        row[i] = 0.0
-        for j in range(i):
-            entry = (np.float64(product[i * pitch + j]) - product[j * pitch + i]) * row[j]
-            row[j], system[j * pitch + i] = entry, -entry
-            squares += 2.0 * entry * entry
-    half = 0.5 * min(step_size, cap / np.sqrt(squares))
-    for i in range(size):
-        for j in range(size):
-            system[i * pitch + j] *= half
         system[i * pitch + i] = 1.0
     _invert(system, size, pitch)
     for i in range(size):
         system[i * pitch + i] -= 1.0
+    for entry in range(size * pitch):
+        result[entry] = system[entry] + system[entry]
+
+
+@kernel
+def cayley_increment(
+    product: Any,
+    size: int,
+    pitch: int,
+    scales: Any,
+    step_size: float,
+    cap: float,
+    spare: Any,
+    precise: Any,
+) -> None:
+    """Replace the products F_i·X_j by R − I, with R the Cayley rotation of the cell's step.
+
+    `spare` has room for a matrix of the product's type, and `precise` for two of float64.
+    """
+    side, generator = lanes(product), advance(precise, pitch * pitch)
+    for i in range(0, size, side):
+        for j in range(0, size, side):
+            transpose_tile(
+                advance(product, i * pitch + j), pitch, advance(spare, j * pitch + i), pitch
+            )
+    squares = 0.0
+    for i in range(size):
+        row, own = advance(generator, i * pitch), scales[i]
+        forward, backward = advance(product, i * pitch), advance(spare, i * pitch)
         for j in range(size):
-            product[i * pitch + j] = 2.0 * system[i * pitch + j]
+            row[j] = (np.float64(forward[j]) - backward[j]) / hypot(own, scales[j])
+        row[i] = 0.0
+        squares += _squares(row, size)
+    half = 0.5 * min(step_size, cap / np.sqrt(squares))
+    if 4 * half * half * squares > SHORT_STEP**2:
+        _increment(generator, half, precise, size, pitch, product)
+        return
+    _increment(generator, half, spare, size, pitch, product)
+    # The diagonal of R rounds to nearly 1, and would make the rows grow. They have length 1.
+    for i in range(size):
+        row = advance(product, i * pitch)
+        row[i] = 0.0
+        rest = _squares(row, size)
+        row[i] = -rest / (1.0 + np.sqrt(1.0 - rest))

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from geobis.kernels.cpu.cayley import cayley_increment
-from geobis.kernels.cpu.momentum import update_row
+from geobis.kernels.cpu.mixing import mix_row
 from geobis.kernels.cpu.simd import (
+    REGISTERS,
     add_totals,
     advance,
     kernel,
@@ -29,10 +30,10 @@ from geobis.kernels.cpu.simd import (
     store_until,
     strip_lanes,
 )
-from geobis.kernels.cpu.threads import in_parallel
-from geobis.kernels.operands import GENERATOR_CAP
 
 TILE = 4
+# Rows of a tile whose sums are held at once. They must leave registers for the operands.
+DOT_ROWS = REGISTERS // 8
 # Columns in a pass of the product: one tile of momentum rows then stays in the first-level cache.
 CHUNK = 1024
 
@@ -44,20 +45,20 @@ def _aligned(count: int, like: Any) -> Any:
 
 
 @kernel
-def _pack(source: Any, target: Any, width: int) -> None:
-    step = lanes(source)
+def _pack(source: Any, factor: float, target: Any, width: int) -> None:
+    step, scale = lanes(source), splat(source, factor)
     whole = width - width % step
     for column in range(0, whole, step):
-        store(target, column, load(source, column))
+        store(target, column, scale * load(source, column))
     if whole < width:
-        store(target, whole, load_until(source, whole, width))
+        store(target, whole, scale * load_until(source, whole, width))
 
 
 @kernel
 def _add_dot_tile(
     left: Any, right: Any, stride: int, width: int, target: Any, pitch: int, coming: Any
 ) -> None:
-    """Add the 4×4 dot products of four rows of `left` with four of `right` to `target`."""
+    """Add the dot products of `DOT_ROWS` rows of `left` with four of `right` to `target`."""
     a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(left, 0.0)
     c0 = c1 = c2 = c3 = d0 = d1 = d2 = d3 = splat(left, 0.0)
     for column in range(0, width, lanes(left)):
@@ -69,14 +70,16 @@ def _add_dot_tile(
         a0, a1, a2, a3 = a0 + row * x0, a1 + row * x1, a2 + row * x2, a3 + row * x3
         row = load(left, column + stride)
         b0, b1, b2, b3 = b0 + row * x0, b1 + row * x1, b2 + row * x2, b3 + row * x3
-        row = load(left, column + 2 * stride)
-        c0, c1, c2, c3 = c0 + row * x0, c1 + row * x1, c2 + row * x2, c3 + row * x3
-        row = load(left, column + 3 * stride)
-        d0, d1, d2, d3 = d0 + row * x0, d1 + row * x1, d2 + row * x2, d3 + row * x3
+        if DOT_ROWS == 4:
+            row = load(left, column + 2 * stride)
+            c0, c1, c2, c3 = c0 + row * x0, c1 + row * x1, c2 + row * x2, c3 + row * x3
+            row = load(left, column + 3 * stride)
+            d0, d1, d2, d3 = d0 + row * x0, d1 + row * x1, d2 + row * x2, d3 + row * x3
     add_totals(target, a0, a1, a2, a3)
     add_totals(advance(target, pitch), b0, b1, b2, b3)
-    add_totals(advance(target, 2 * pitch), c0, c1, c2, c3)
-    add_totals(advance(target, 3 * pitch), d0, d1, d2, d3)
+    if DOT_ROWS == 4:
+        add_totals(advance(target, 2 * pitch), c0, c1, c2, c3)
+        add_totals(advance(target, 3 * pitch), d0, d1, d2, d3)
 
 
 @kernel
@@ -88,6 +91,7 @@ def _add_increment(
     matrix: Any,
     rows: Any,
     width: int,
+    point: Any,
     coming: Any,
 ) -> None:
     """Write X + (R − I)X over the cell's rows: a small sum added last keeps its low bits."""
@@ -97,7 +101,7 @@ def _add_increment(
             first = second = third = fourth = splat_strip(packed, 0.0)
             factors = advance(increment, i * pitch)
             for row in range(i, min(i + TILE, len(coming))):
-                prefetch_strip(matrix, coming[row] * width + column)
+                prefetch_strip(point, coming[row] * width + column)
             for j in range(size):
                 strip = load_strip(packed, j * stride + column)
                 first += splat_strip(packed, factors[j]) * strip
@@ -119,85 +123,76 @@ def _add_increment(
 
 
 @kernel
-def rotate_cells(
+def turn_cells(
     first_task: int,
     last_task: int,
     addresses: Any,
-    numbers: Any,
+    weights: Any,
+    step_sizes: Any,
     order: Any,
-    spread: Any,
-    lengths: Any,
+    scales: Any,
     cell_count: int,
     width: int,
     cap: float,
 ) -> None:
-    """Step the cells `first_task` to `last_task`, counted across matrices of one shape.
+    """Turn the cells `first_task` to `last_task`, counted across matrices of one shape.
 
-    Each matrix has a row in every array. `addresses` holds its weight, its momentum and its
-    gradient (0 if the momentum is up to date); `numbers` its step size, the offset of the
-    denominator, and the four rates of the momentum's update.
+    Each matrix has a column of `addresses`: its gradient, its momentum (0 for none), its point and
+    then what it carries. It has a row of the other arrays, with `weights` as for `mix_row`.
     """
     height = order.shape[1]
     most = -(-height // cell_count)
-    pitch = most + -most % 8
-    stride = width + -width % strip_lanes(start(spread)) + lanes(start(spread))
-    scratch = _aligned((pitch + TILE) * stride + pitch * pitch, spread)
-    precise = _aligned(pitch * (pitch + 2), numbers)
+    pitch = most + -most % max(lanes(start(scales)), TILE)
+    stride = width + -width % strip_lanes(start(scales)) + lanes(start(scales))
+    scratch = _aligned((pitch + TILE) * stride + 2 * pitch * pitch, scales)
+    precise = _aligned(pitch * (2 * pitch + 1), step_sizes)
     packed, tile = start(scratch), advance(start(scratch), pitch * stride)
     product, system = advance(tile, TILE * stride), start(precise)
-    cell_spread = advance(system, pitch * pitch)
-    cell_lengths = advance(cell_spread, pitch)
+    spare, cell_scales = advance(product, pitch * pitch), advance(system, 2 * pitch * pitch)
 
     for task in range(first_task, last_task):
         index, cell = task // cell_count, task % cell_count
         begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
         rows, size = order[index, begin:end], end - begin
-        matrix = pointer(addresses[index, 0], spread)
-        momentum = pointer(addresses[index, 1], spread)
-        gradient = pointer(addresses[index, 2] or addresses[index, 1], spread)
-        step_size, offset = numbers[index, 0], numbers[index, 1]
-        rates = advance(start(numbers), index * numbers.shape[1] + 2)
+        gradient = pointer(addresses[0, index], scales)
+        momentum = pointer(addresses[1, index] or addresses[0, index], scales)
+        point, mix = pointer(addresses[2, index], scales), advance(start(weights), 4 * index)
 
         for i in range(size):
-            _pack(advance(matrix, rows[i] * width), advance(packed, i * stride), width)
-            cell_spread[i], cell_lengths[i] = spread[index, rows[i]], lengths[index, rows[i]]
+            _pack(advance(point, rows[i] * width), 1.0, advance(packed, i * stride), width)
+            cell_scales[i] = scales[index, rows[i]]
         for entry in range(pitch * pitch):
             product[entry] = 0.0
         for top in range(0, size, TILE):
             for i in range(top, min(top + TILE, size)):
-                source = advance(momentum, rows[i] * width)
-                target = advance(tile, (i - top) * stride)
-                if addresses[index, 2]:
-                    fresh = advance(gradient, rows[i] * width)
-                    update_row(source, fresh, rates, target, width)
+                fresh, target = (
+                    advance(gradient, rows[i] * width),
+                    advance(tile, (i - top) * stride),
+                )
+                if addresses[1, index]:
+                    mix_row(advance(momentum, rows[i] * width), fresh, mix, target, width)
                 else:
-                    _pack(source, target, width)
+                    _pack(fresh, mix[1], target, width)
             for column in range(0, width, CHUNK):
                 for j in range(0, size, TILE):
                     ahead = min(begin + top + TILE + min(j // TILE, TILE - 1), height - 1)
                     place = order[index, ahead] * width + column
-                    _add_dot_tile(
-                        advance(tile, column),
-                        advance(packed, j * stride + column),
-                        stride,
-                        min(CHUNK, width - column),
-                        advance(product, top * pitch + j),
-                        pitch,
-                        (advance(momentum, place), advance(gradient, place)),
-                    )
-        cayley_increment(
-            product, size, pitch, cell_spread, cell_lengths, offset, step_size, cap, system
-        )
-        _add_increment(product, pitch, packed, stride, matrix, rows, width, order[index, end:])
+                    for i in range(0, min(TILE, size - top), DOT_ROWS):
+                        _add_dot_tile(
+                            advance(tile, i * stride + column),
+                            advance(packed, j * stride + column),
+                            stride,
+                            min(CHUNK, width - column),
+                            advance(product, (top + i) * pitch + j),
+                            pitch,
+                            (advance(momentum, place), advance(gradient, place)),
+                        )
+        cayley_increment(product, size, pitch, cell_scales, step_sizes[index], cap, spare, system)
+        for operand in range(2, len(addresses)):
+            matrix = pointer(addresses[operand, index], scales)
+            for i in range(size if operand > 2 else 0):
+                _pack(advance(matrix, rows[i] * width), 1.0, advance(packed, i * stride), width)
+            coming = order[index, end : height if operand == len(addresses) - 1 else end]
+            _add_increment(product, pitch, packed, stride, matrix, rows, width, point, coming)
     # Numba frees an array after its last use, and pointers into it do not count as uses.
     scratch[0] = precise[0]
-
-
-def rotate_in_parallel(
-    addresses: Any, numbers: Any, order: Any, spread: Any, lengths: Any, cells: int, width: int
-) -> None:
-    """Launch `rotate_cells` on every cell."""
-    size = -(-order.shape[1] // cells)
-    work = order.size * (width + size) * (1 + size // 8)
-    tables = addresses, numbers, order, spread, lengths
-    in_parallel(rotate_cells, len(order) * cells, work, *tables, cells, width, GENERATOR_CAP)

@@ -6,6 +6,7 @@ import numpy as np
 
 from geobis.kernels.cpu.simd import (
     advance,
+    hypot,
     kernel,
     load_strip,
     load_strip_until,
@@ -23,12 +24,6 @@ LOOKAHEAD = 16
 
 
 @kernel
-def _hypot(left: float, right: float) -> float:
-    # Unlike the library's, this vectorises. In float64, float32 inputs cannot overflow it.
-    return np.sqrt(np.float64(left) * left + np.float64(right) * right)
-
-
-@kernel
 def _row_of_task(task: int, height: int) -> tuple[int, int, int]:
     """A matrix, a row and its first pair. Long rows alternate with short, to balance threads."""
     index, turn = task // height, task % height
@@ -42,70 +37,59 @@ def pair_scores(
     last_task: int,
     product: Any,
     transposed: Any,
-    spread: Any,
-    lengths: Any,
-    offset: float,
+    scales: Any,
     row_norms: Any,
     scores: Any,
 ) -> None:
     """Exact block norms, one task a row."""
     for task in range(first_task, last_task):
-        index, i, base = _row_of_task(task, spread.shape[1])
+        index, i, base = _row_of_task(task, scales.shape[1])
         upper, lower = product[index, i, i + 1 :], transposed[index, i, i + 1 :]
-        spreads, own_spread = spread[index, i + 1 :], np.float64(spread[index, i])
-        others, own_length = lengths[index, i + 1 :], np.float64(lengths[index, i])
+        others, own_scale = scales[index, i + 1 :], scales[index, i]
         norms, own_norm = row_norms[index, i + 1 :], row_norms[index, i]
         target = scores[index, base:]
         for j in range(len(upper)):
-            denominator = _hypot(own_spread * others[j], own_length * spreads[j]) + offset
-            target[j] = abs(upper[j] - lower[j]) * _hypot(own_norm, norms[j]) / denominator
+            length = hypot(own_norm, norms[j]) / hypot(own_scale, others[j])
+            target[j] = abs(upper[j] - lower[j]) * length
 
 
 @kernel
 def proxy_scores(
-    first_task: int,
-    last_task: int,
-    sizes: Any,
-    spread: Any,
-    lengths: Any,
-    offset: float,
-    row_norms: Any,
-    scores: Any,
+    first_task: int, last_task: int, sizes: Any, scales: Any, row_norms: Any, scores: Any
 ) -> None:
     """Expected block norms, one task a row."""
     for task in range(first_task, last_task):
-        index, i, base = _row_of_task(task, spread.shape[1])
-        pushes, own_push = sizes[index, i + 1 :], np.float64(sizes[index, i])
-        spreads, own_spread = spread[index, i + 1 :], np.float64(spread[index, i])
-        others, own_length = lengths[index, i + 1 :], np.float64(lengths[index, i])
+        index, i, base = _row_of_task(task, scales.shape[1])
+        other_sizes, own_size = sizes[index, i + 1 :], np.float64(sizes[index, i])
+        others, own_scale = scales[index, i + 1 :], scales[index, i]
         norms, own_norm = row_norms[index, i + 1 :], np.float64(row_norms[index, i])
         target = scores[index, base:]
-        for j in range(len(pushes)):
-            typical = (own_push * norms[j]) ** 2 + (own_norm * pushes[j]) ** 2
-            denominator = _hypot(own_spread * others[j], own_length * spreads[j]) + offset
-            target[j] = np.sqrt(typical * (own_norm**2 + np.float64(norms[j]) ** 2)) / denominator
+        for j in range(len(others)):
+            typical = (own_size * norms[j]) ** 2 + (own_norm * other_sizes[j]) ** 2
+            squared_length = own_norm**2 + np.float64(norms[j]) ** 2
+            target[j] = np.sqrt(typical * squared_length) / hypot(own_scale, others[j])
 
 
 @kernel
 def pair_products(
-    first_pair: int, last_pair: int, momentum: Any, point: Any, first: Any, second: Any, result: Any
+    first_pair: int, last_pair: int, vectors: Any, point: Any, first: Any, second: Any, result: Any
 ) -> None:
-    """M_i·X_j − X_i·M_j for each pair."""
+    """V_i·X_j − X_i·V_j for each pair."""
     width = point.shape[1]
-    pushes, rows = start(momentum), start(point)
+    others, rows = start(vectors), start(point)
     step = strip_lanes(rows)
     whole = width - width % step
     for pair in range(first_pair, last_pair):
-        push_i, row_i = advance(pushes, first[pair] * width), advance(rows, first[pair] * width)
-        push_j, row_j = advance(pushes, second[pair] * width), advance(rows, second[pair] * width)
-        forward = load_strip_until(push_i, whole, width) * load_strip_until(row_j, whole, width)
-        backward = load_strip_until(row_i, whole, width) * load_strip_until(push_j, whole, width)
+        vector_i, row_i = advance(others, first[pair] * width), advance(rows, first[pair] * width)
+        vector_j, row_j = advance(others, second[pair] * width), advance(rows, second[pair] * width)
+        forward = load_strip_until(vector_i, whole, width) * load_strip_until(row_j, whole, width)
+        backward = load_strip_until(row_i, whole, width) * load_strip_until(vector_j, whole, width)
         coming = second[min(pair + 1, last_pair - 1)] * width
         for column in range(0, whole, step):
             prefetch_strip(rows, coming + column)
-            prefetch_strip(pushes, coming + column)
-            forward += load_strip(push_i, column) * load_strip(row_j, column)
-            backward += load_strip(row_i, column) * load_strip(push_j, column)
+            prefetch_strip(others, coming + column)
+            forward += load_strip(vector_i, column) * load_strip(row_j, column)
+            backward += load_strip(row_i, column) * load_strip(vector_j, column)
         result[pair] = total(forward - backward)
 
 

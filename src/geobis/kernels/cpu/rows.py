@@ -18,9 +18,9 @@ from geobis.kernels.cpu.simd import (
     total,
     transpose_tile,
 )
-from geobis.kernels.cpu.threads import in_parallel
 
 BAND = 64
+RUN = 2**14
 
 
 @kernel
@@ -36,17 +36,32 @@ def _squares(row: Any, width: int, factor: float) -> float:
 
 
 @kernel
-def row_sizes(first_row: int, last_row: int, places: Any, sizes: Any) -> None:
-    """The root mean square of each row. A place is (address, width, first row, last row)."""
-    for place in range(len(places)):
-        address, width, begin = places[place, 0], places[place, 1], places[place, 2]
-        for index in range(max(begin, first_row), min(places[place, 3], last_row)):
-            row = advance(pointer(address, sizes), (index - begin) * width)
-            squares = _squares(row, width, 1.0)
-            if not 1e-30 < squares < 1e30:
-                # Squares may have left the range of float32, so sum them again, scaled.
-                squares = _squares(row, width, 2.0**80 if squares < 1.0 else 2.0**-80)
-            sizes[index] = np.sqrt(squares / width)
+def row_sizes(first_row: int, last_row: int, address: int, width: int, sizes: Any) -> None:
+    """The root mean square of each row."""
+    for index in range(first_row, last_row):
+        row = advance(pointer(address, sizes), index * width)
+        squares = _squares(row, width, 1.0)
+        if not 1e-30 < squares < 1e30:
+            # Squares may have left the range of float32, so sum them again, scaled.
+            squares = _squares(row, width, 2.0**80 if squares < 1.0 else 2.0**-80)
+        sizes[index] = np.sqrt(squares / width)
+
+
+@kernel
+def peaks(first_task: int, last_task: int, table: Any, magnitude: Any, found: Any) -> None:
+    """The largest magnitude in each run of `RUN` entries, counted across tensors.
+
+    A row of `table` is a tensor's address, its entries and its first run. Entries are read as
+    unsigned integers and masked by `magnitude`. That keeps their order, with NaN above infinity.
+    """
+    for tensor in range(len(table)):
+        address, entries, first = table[tensor, 0], table[tensor, 1], table[tensor, 2]
+        for task in range(max(first, first_task), min(first - (-entries // RUN), last_task)):
+            begin = (task - first) * RUN
+            run, largest = advance(pointer(address, found), begin), found.dtype.type(0)
+            for entry in range(min(RUN, entries - begin)):
+                largest = max(largest, found.dtype.type(run[entry] & magnitude))
+            found[task] = largest
 
 
 @kernel
@@ -76,18 +91,3 @@ def transpose(
                 for j in range(column, min(column + side, width)):
                     for i in range(top, min(top + side, height)):
                         writing[j * height + i] = reading[i * width + j]
-
-
-def measure_in_parallel(addresses: Any, width: int, sizes: Any) -> None:
-    """Launch `row_sizes` on matrices of one shape, each with its row of `sizes`."""
-    places = np.empty((len(addresses), 4), np.int64)
-    places[:, 0], places[:, 1] = addresses, width
-    places[:, 2] = np.arange(0, sizes.size, sizes.shape[1])
-    places[:, 3] = places[:, 2] + sizes.shape[1]
-    in_parallel(row_sizes, sizes.size, sizes.size * width, places, sizes.reshape(-1))
-
-
-def transpose_in_parallel(sources: Any, targets: Any, height: int, width: int, like: Any) -> None:
-    """Launch `transpose` on sources of this shape, whose entries have the type of `like`'s."""
-    tasks, work = len(sources) * -(-width // BAND), len(sources) * height * width
-    in_parallel(transpose, tasks, work, sources, targets, height, width, like)

@@ -20,10 +20,11 @@ def _random_bits(key: int, position: int) -> Any:
 
 
 @kernel
-def random_bits(key: int, bits: Any) -> None:
-    """SplitMix64, addressed by position."""
-    for position in range(len(bits)):
-        bits[position] = _random_bits(key, position)
+def random_bits(keys: Any, bits: Any) -> None:
+    """SplitMix64, addressed by position. Each key fills a row."""
+    for row in range(len(keys)):
+        for position in range(bits.shape[1]):
+            bits[row, position] = _random_bits(keys[row], position)
 
 
 @kernel

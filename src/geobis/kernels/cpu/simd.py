@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen
@@ -19,7 +20,7 @@ from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = numba.config.CPU_FEATURES
 _WIDE = "+avx512f" in (codegen.get_host_cpu_features() if _FEATURES is None else _FEATURES)
-VECTOR_BYTES = 64 if _WIDE else 32
+VECTOR_BYTES, REGISTERS = (64, 32) if _WIDE else (32, 16)
 # Four strips of accumulators and one of operands must fit in the register file.
 STRIP_BYTES = 256 if _WIDE else 64
 
@@ -205,6 +206,12 @@ def prefetch_strip(base: Any, index: int) -> None:
     """Prefetch the strip at `base[index]`."""
     for line in range(0, strip_lanes(base), lanes(base)):
         prefetch(base, index + line)
+
+
+@kernel
+def hypot(left: float, right: float) -> float:
+    """Unlike the library's, this vectorises. In float64, float32 inputs cannot overflow it."""
+    return np.sqrt(np.float64(left) * left + np.float64(right) * right)
 
 
 @intrinsic

@@ -1,33 +1,38 @@
 """Triton kernels for float32 on CUDA. `geobis.kernels.reference` says what each one computes."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.gpu import cells as cell_kernels
-from geobis.kernels.gpu import givens, rows, sampling
+from geobis.kernels.gpu import cells, givens, rows, sampling
+from geobis.kernels.matrices import is_plain
 from geobis.kernels.operands import CellStep
 
 ASYNCHRONOUS = True
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-def _on_its_device(launcher: Callable[..., Any]) -> Callable[..., Any]:
+
+def _on_its_device(launcher: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Triton launches on the current device, whichever one holds the tensors."""
 
     @wraps(launcher)
-    def launch(*arguments: Any) -> Any:
+    def launch(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
         with torch.cuda.device_of(next(part for part in arguments if isinstance(part, Tensor))):
-            return launcher(*arguments)
+            return launcher(*arguments, **keywords)
 
     return launch
 
 
 transpose = reference.transpose
-update_momentum = reference.update_momentum
+mix = reference.mix
+probe_generators = reference.probe_generators
 row_sizes = _on_its_device(rows.row_sizes)
 pair_scores = _on_its_device(givens.pair_scores)
 proxy_scores = _on_its_device(givens.proxy_scores)
@@ -39,9 +44,16 @@ water_level = _on_its_device(sampling.water_level)
 draw_independently = _on_its_device(sampling.draw_independently)
 
 
-def step_cells(step: CellStep, cells: int, retraction: str) -> None:
-    if retraction != "cayley" or -(-step.point.shape[1] // cells) > cell_kernels.LARGEST_CELL:
-        reference.step_cells(step, cells, retraction)
+def peaks(tensors: Sequence[Tensor]) -> Tensor:
+    like = tensors[0]
+    if all(is_plain(tensor, like.dtype) and tensor.device == like.device for tensor in tensors):
+        return torch.stack(torch._foreach_norm(list(tensors), math.inf))
+    return reference.peaks(tensors)
+
+
+def turn_cells(step: CellStep) -> None:
+    if step.retraction != "cayley" or step.cell_size > cells.LARGEST_CELL:
+        reference.turn_cells(step)
         return
-    with torch.cuda.device_of(step.point):
-        cell_kernels.step_cells(step, cells)
+    with torch.cuda.device_of(step.points.like):
+        cells.turn_cells(step)

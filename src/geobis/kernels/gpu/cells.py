@@ -1,4 +1,4 @@
-"""The partition step in three launches: products, Cayley, update.
+"""The partition step as three kernels: products, Cayley, update.
 
 One program for each cell would leave most of a GPU idle, so the two passes over memory are also
 split by columns. Partial sums are added in a fixed order: atomics would let replicas drift apart.
@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from geobis.kernels.operands import GENERATOR_CAP, CellStep, MomentumUpdate
+from geobis.kernels.operands import GENERATOR_CAP, CellStep
 
 LARGEST_CELL = 64
 # Columns in one tile, and in one program.
@@ -45,35 +45,36 @@ def products(
     order: tl.tensor,
     partial: tl.tensor,
     healthy: tl.tensor,
-    paces: tl.tensor,
-    decay: tl.tensor,
-    gain: tl.tensor,
-    growth: tl.tensor,
+    follow_old: tl.tensor,
+    follow_new: tl.tensor,
+    store_old: tl.tensor,
+    store_new: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     cells: tl.tensor,
-    UPDATE: tl.constexpr,
+    MOMENTUM: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """Update one span of a cell's momentum, and multiply it with the same span of the point."""
+    """Mix one span of a cell's momentum and gradient, and multiply with that of the point."""
     if tl.load(healthy) == 0:
         return
     rows, real = _cell_rows(order, height, cells, SIZE)
-    total = tl.zeros((SIZE, SIZE), tl.float32)
+    matrix, total = tl.program_id(0) // cells, tl.zeros((SIZE, SIZE), tl.float32)
     for left in range(0, SPAN, TILE):
         columns = tl.program_id(1) * SPAN + left + tl.arange(0, TILE)
         places = rows[:, None] * width + columns[None, :]
         inside = real[:, None] & (columns[None, :] < width)
-        pushes = tl.load(momentum + places, mask=inside, other=0.0)
-        if UPDATE:
-            pace = tl.load(paces + tl.program_id(0) // cells)
-            kept = (1 - pace) * growth * pushes
-            pushes = decay * pushes + gain * tl.load(gradient + places, mask=inside, other=0.0)
-            tl.store(momentum + places, kept + pace * pushes, mask=inside)
+        new = tl.load(gradient + places, mask=inside, other=0.0)
+        followed = tl.load(follow_new + matrix) * new
+        if MOMENTUM:
+            old = tl.load(momentum + places, mask=inside, other=0.0)
+            followed += tl.load(follow_old + matrix) * old
+            stored = tl.load(store_old + matrix) * old + tl.load(store_new + matrix) * new
+            tl.store(momentum + places, stored, mask=inside)
         entries = tl.load(point + places, mask=inside, other=0.0)
-        total = tl.dot(pushes, tl.trans(entries), total, input_precision="ieee")
+        total = tl.dot(followed, tl.trans(entries), total, input_precision="ieee")
     index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     tl.store(partial + _square(index, SIZE), total)
 
@@ -82,10 +83,8 @@ def products(
 def cayley(
     product: tl.tensor,
     order: tl.tensor,
-    spread: tl.tensor,
-    lengths: tl.tensor,
+    scales: tl.tensor,
     step_sizes: tl.tensor,
-    offset: tl.tensor,
     cap: tl.tensor,
     height: tl.tensor,
     cells: tl.tensor,
@@ -95,10 +94,9 @@ def cayley(
     rows, real = _cell_rows(order, height, cells, SIZE)
     places = _square(tl.program_id(0), SIZE)
     forward = tl.load(product + places).to(tl.float64)
-    spreads = tl.load(spread + rows, mask=real, other=0.0).to(tl.float64)
-    outer = spreads[:, None] * tl.load(lengths + rows, mask=real, other=0.0).to(tl.float64)[None, :]
-    outer *= outer
-    generator = (forward - tl.trans(forward)) / (tl.sqrt(outer + tl.trans(outer)) + offset)
+    squares = tl.load(scales + rows, mask=real, other=1.0).to(tl.float64)
+    squares *= squares
+    generator = (forward - tl.trans(forward)) / tl.sqrt(squares[:, None] + squares[None, :])
     norm = tl.sqrt(tl.sum(generator * generator))
     step_size = tl.load(step_sizes + tl.program_id(0) // cells)
     slots = tl.arange(0, SIZE)
@@ -144,23 +142,27 @@ def update(
         tl.store(point + places, entries - change, mask=inside)
 
 
-def step_cells(step: CellStep, cells: int) -> None:
-    """Launch the three kernels for one batch of matrices."""
-    point, order = step.point, step.order.contiguous()
+def turn_cells(step: CellStep) -> None:
+    """Launch the kernels for one stack of matrices."""
+    blend, point, order = step.blend, step.points.joined(), step.order.contiguous()
     count, height, width = point.shape
-    size = max(16, triton.next_power_of_2(-(-height // cells)))
-    grid = count * cells, triton.cdiv(width, SPAN)
-    healthy = point.new_ones((), dtype=torch.bool) if step.healthy is None else step.healthy
-    gradient, decay, gain, pace, growth = step.update or MomentumUpdate(step.momentum, 1.0, 0.0)
-    paces = point.new_full((count,), pace) if isinstance(pace, float) else pace
+    size = max(16, triton.next_power_of_2(step.cell_size))
+    grid, sizes = (count * step.cells, triton.cdiv(width, SPAN)), (height, width, step.cells)
+    healthy = point.new_ones((), dtype=torch.bool) if blend.healthy is None else blend.healthy
     step_sizes = point.new_full((count,), step.step_size, dtype=torch.float64) * step.weight
-    sizes = height, width, cells
 
     partial = point.new_empty(*grid, size, size)
-    operands = point, step.momentum, gradient, order, partial, healthy, paces, decay, gain, growth
-    products[grid](*operands, *sizes, step.update is not None, size, TILE, SPAN, num_stages=STAGES)
+    gradient, momentum = blend.gradient.joined(), (blend.momentum or blend.gradient).joined()
+    weights = [
+        weight if isinstance(weight, torch.Tensor) else point.new_full((count,), weight)
+        for weight in (*blend.followed, *blend.stored)
+    ]
+    operands = point, momentum, gradient, order, partial, healthy, *weights
+    constants = blend.momentum is not None, size, TILE, SPAN
+    products[grid](*operands, *sizes, *constants, num_stages=STAGES)
     product = partial.sum(1)
-    scale = step.scale.spread.contiguous(), step.scale.lengths.contiguous()
-    limits = step.scale.offset, GENERATOR_CAP
-    cayley[grid[:1]](product, order, *scale, step_sizes, *limits, height, cells, size)
-    update[grid](point, product, order, healthy, *sizes, size, TILE, SPAN, num_stages=STAGES)
+    scales = step.scales.contiguous()
+    cayley[grid[:1]](product, order, scales, step_sizes, GENERATOR_CAP, height, step.cells, size)
+    for matrices in (step.points, *blend.carried):
+        operands = matrices.joined(), product, order, healthy
+        update[grid](*operands, *sizes, size, TILE, SPAN, num_stages=STAGES)

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from geobis.kernels.operands import Scale
 from geobis.kernels.pairs import pair_count
 
 TILE = 32
@@ -13,25 +12,18 @@ SPAN = 1024
 
 
 @triton.jit
-def _crossed(
-    left: tl.tensor, right: tl.tensor, rows: tl.tensor, columns: tl.tensor, end: tl.tensor
-) -> tl.tensor:
-    """hypot(left_i·right_j, left_j·right_i) over a tile, in float64 so that it cannot overflow."""
-    forward = tl.load(left + rows, mask=rows < end, other=0.0).to(tl.float64)[:, None]
-    forward *= tl.load(right + columns, mask=columns < end, other=0.0).to(tl.float64)[None, :]
-    backward = tl.load(right + rows, mask=rows < end, other=0.0).to(tl.float64)[:, None]
-    backward *= tl.load(left + columns, mask=columns < end, other=0.0).to(tl.float64)[None, :]
-    return tl.sqrt(forward * forward + backward * backward)
+def _squares(values: tl.tensor, rows: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """In float64, so that they cannot overflow."""
+    loaded = tl.load(values + rows, mask=rows < end, other=1.0).to(tl.float64)
+    return loaded * loaded
 
 
 @triton.jit
 def score_tile(
     source: tl.tensor,
-    spread: tl.tensor,
-    lengths: tl.tensor,
+    scales: tl.tensor,
     row_norms: tl.tensor,
     scores: tl.tensor,
-    offset: tl.tensor,
     height: tl.tensor,
     PROXY: tl.constexpr,
     TILE: tl.constexpr,
@@ -39,43 +31,42 @@ def score_tile(
     """The scores of one tile of pairs, from the products or from the rows' sizes."""
     matrix = tl.program_id(0).to(tl.int64)
     first, end = matrix * height, (matrix + 1) * height
-    rows = first + tl.program_id(1) * TILE + tl.arange(0, TILE)
-    columns = first + tl.program_id(2) * TILE + tl.arange(0, TILE)
-    i, j = rows[:, None] - first, columns[None, :] - first
+    rows = first + tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
+    columns = first + tl.program_id(2) * TILE + tl.arange(0, TILE)[None, :]
+    i, j = rows - first, columns - first
     inside = (i < j) & (j < height)
+    own, other = _squares(row_norms, rows, end), _squares(row_norms, columns, end)
     if PROXY:
-        sizes = _crossed(source, row_norms, rows, columns, end)
+        sizes = tl.sqrt(_squares(source, rows, end) * other + own * _squares(source, columns, end))
     else:
-        forward = tl.load(source + (first + i) * height + j, mask=inside, other=0.0)
-        sizes = tl.abs(forward - tl.load(source + (first + j) * height + i, mask=inside, other=0.0))
-    own = tl.load(row_norms + rows, mask=rows < end, other=0.0).to(tl.float64)[:, None]
-    other = tl.load(row_norms + columns, mask=columns < end, other=0.0).to(tl.float64)[None, :]
-    divisors = _crossed(spread, lengths, rows, columns, end) + offset
-    values = sizes * tl.sqrt(own * own + other * other) / divisors
+        forward = tl.load(source + rows * height + j, mask=inside, other=0.0)
+        sizes = tl.abs(forward - tl.load(source + columns * height + i, mask=inside, other=0.0))
+    divisors = _squares(scales, rows, end) + _squares(scales, columns, end)
+    values = sizes * tl.sqrt((own + other) / divisors)
     places = first * (height - 1) // 2 + i * (2 * height - i - 1) // 2 + j - i - 1
     tl.store(scores + places, values.to(tl.float32), mask=inside)
 
 
-def _score(source: Tensor, scale: Scale, row_norms: Tensor, proxy: bool) -> Tensor:
+def _score(source: Tensor, scales: Tensor, row_norms: Tensor, proxy: bool) -> Tensor:
     count, height = row_norms.shape
     scores = row_norms.new_empty(count, pair_count(height))
-    inputs = [part.contiguous() for part in (source, scale.spread, scale.lengths, row_norms)]
+    inputs = [part.contiguous() for part in (source, scales, row_norms)]
     tiles = triton.cdiv(height, TILE)
-    score_tile[count, tiles, tiles](*inputs, scores, scale.offset, height, proxy, TILE)
+    score_tile[count, tiles, tiles](*inputs, scores, height, proxy, TILE)
     return scores
 
 
-def pair_scores(product: Tensor, scale: Scale, row_norms: Tensor) -> Tensor:
-    return _score(product, scale, row_norms, proxy=False)
+def pair_scores(product: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
+    return _score(product, scales, row_norms, proxy=False)
 
 
-def proxy_scores(sizes: Tensor, scale: Scale, row_norms: Tensor) -> Tensor:
-    return _score(sizes, scale, row_norms, proxy=True)
+def proxy_scores(sizes: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
+    return _score(sizes, scales, row_norms, proxy=True)
 
 
 @triton.jit
 def multiply_pair(
-    momentum: tl.tensor,
+    vectors: tl.tensor,
     point: tl.tensor,
     first: tl.tensor,
     second: tl.tensor,
@@ -83,22 +74,22 @@ def multiply_pair(
     width: tl.tensor,
     SPAN: tl.constexpr,
 ) -> None:
-    """M_i·X_j − X_i·M_j for one pair."""
+    """V_i·X_j − X_i·V_j for one pair."""
     i, j = tl.load(first + tl.program_id(0)) * width, tl.load(second + tl.program_id(0)) * width
     total = tl.zeros((SPAN,), tl.float32)
     for left in range(0, width, SPAN):
         columns = left + tl.arange(0, SPAN)
         inside = columns < width
-        push_i = tl.load(momentum + i + columns, mask=inside, other=0.0)
-        push_j = tl.load(momentum + j + columns, mask=inside, other=0.0)
-        total += push_i * tl.load(point + j + columns, mask=inside, other=0.0)
-        total -= push_j * tl.load(point + i + columns, mask=inside, other=0.0)
+        vector_i = tl.load(vectors + i + columns, mask=inside, other=0.0)
+        vector_j = tl.load(vectors + j + columns, mask=inside, other=0.0)
+        total += vector_i * tl.load(point + j + columns, mask=inside, other=0.0)
+        total -= vector_j * tl.load(point + i + columns, mask=inside, other=0.0)
     tl.store(result + tl.program_id(0), tl.sum(total))
 
 
-def pair_products(momentum: Tensor, point: Tensor, first: Tensor, second: Tensor) -> Tensor:
+def pair_products(vectors: Tensor, point: Tensor, first: Tensor, second: Tensor) -> Tensor:
     result = point.new_empty(len(first))
-    multiply_pair[(len(first),)](momentum, point, first, second, result, point.shape[-1], SPAN)
+    multiply_pair[(len(first),)](vectors, point, first, second, result, point.shape[-1], SPAN)
     return result
 
 

@@ -1,6 +1,7 @@
 """Random numbers, the water level and independent draws, with no wait for the device."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -40,8 +41,9 @@ def random_bits(key: int, count: int, like: Tensor) -> Tensor:
     return bits
 
 
-def random_orders(key: int, count: int, rows: int, like: Tensor) -> Tensor:
-    return random_bits(key, count * rows, like).view(count, rows).argsort()
+def random_orders(keys: Sequence[int], count: int, rows: int, like: Tensor) -> Tensor:
+    bits = torch.cat([random_bits(key, count * rows, like) for key in keys])
+    return bits.view(-1, rows).argsort()
 
 
 @triton.jit

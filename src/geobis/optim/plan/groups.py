@@ -9,10 +9,10 @@ from torch import Tensor
 
 from geobis.designs.budgets import count_blocks
 from geobis.designs.catalogue import check_limit
-from geobis.geometry.constraints import constraint_error, is_on_manifold, locate
-from geobis.optim.options import DEFAULTS, check_options, plain
-from geobis.optim.planning import Plan, make_plans
-from geobis.optim.tracks import Track
+from geobis.geometry.constraints import constraint_error, is_on_manifold
+from geobis.optim.plan.choices import make_plans
+from geobis.optim.plan.options import DEFAULTS, check_options, plain
+from geobis.optim.plan.passes import members_of, names_in, passes_of
 
 Group = dict[str, Any]
 
@@ -30,15 +30,7 @@ def about(name: str) -> Iterator[None]:
         raise ValueError(f"{name}: {error}") from None
 
 
-def names_in(group: Group, position: int) -> list[str]:
-    """What to call each parameter of the group at this position."""
-    names = group.get("param_names") or group.get("names") or ()
-    if len(names) == len(group["params"]):
-        return list(names)
-    return [f"parameter {index} of group {position}" for index in range(len(group["params"]))]
-
-
-def admit(group: Group, position: int, defaults: Group) -> None:
+def plan_new_group(group: Group, position: int, defaults: Group) -> None:
     """Check a new group and its starting weights, and plan it."""
     if len(set(group["params"])) != len(group["params"]):
         raise ValueError("params holds a parameter twice. List each parameter once.")
@@ -54,8 +46,8 @@ def admit(group: Group, position: int, defaults: Group) -> None:
 
 def warn_of_saturation(group: Group) -> None:
     """Warn if Adam, whose generator has entries of about 1, would turn drawn planes too far."""
-    for track in tracks_of(group):
-        plan, count = track.plan, track.block_count
+    for each in passes_of(group):
+        plan, count = each.plan, each.block_count
         if plan.blocks != "givens" or plan.budget == "scheduled" or not count:
             continue
         drawn = count_blocks(plan.budget, count)
@@ -90,22 +82,22 @@ def _plan(group: Group, position: int) -> None:
             sides = [] if group["manifold"] == "euclidean" else make_plans(parameter, group)
         plans.append([plan._asdict() for plan in sides])
     if group["share_budget"]:
-        _check_pool([track for track in tracks_of({**group, "plans": plans}) if not track.side])
+        _check_pool({**group, "plans": plans})
     group["plans"] = plans
     group["planned_options"] = {key: group[key] for key in PLANNED}
 
 
-def _check_pool(tracks: list[Track]) -> None:
+def _check_pool(group: Group) -> None:
     draws = 0
-    for track in tracks:
-        plan = track.plan
-        if plan.design == "dense" or track.parameter.device != tracks[0].parameter.device:
+    for first, parameter in ((m.passes[0], p) for p, m in members_of([group]).items() if m.passes):
+        plan = first.plan
+        if plan.design == "dense" or parameter.device != group["params"][0].device:
             raise ValueError(
                 "share_budget needs matrices with blocks to draw, all on one device. "
                 "Move the others to a group of their own."
             )
         if plan.budget != "scheduled":
-            draws += track.layout.count * count_blocks(plan.budget, track.block_count)
+            draws += first.layout.count * count_blocks(plan.budget, first.block_count)
         check_limit(plan.design, draws)
 
 
@@ -120,25 +112,3 @@ def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
             f"geobis.project_(parameter, {manifold!r}{extra}) first, or build the groups with "
             "geobis.param_groups, which does."
         )
-
-
-def make_tracks(groups: list[Group]) -> dict[Tensor, list[Track]]:
-    """Each parameter's tracks, as the groups' plans describe them. Euclidean ones have none."""
-    tracks: dict[Tensor, list[Track]] = {}
-    for position, group in enumerate(groups):
-        names = names_in(group, position)
-        for parameter, name, saved in zip(group["params"], names, group["plans"], strict=True):
-            index, tracks[parameter] = len(tracks), []
-            for side, plan in enumerate(Plan(**fields) for fields in saved):
-                geometry, layout = locate(parameter, group["manifold"], group["shape"])
-                layout = layout._replace(transposed=plan.transposed)
-                last = side == len(saved) - 1
-                tracks[parameter].append(
-                    Track(parameter, name, index, side, last, geometry, layout, plan)
-                )
-    return tracks
-
-
-def tracks_of(group: Group) -> list[Track]:
-    """All the tracks of one group, to inspect. Their indices are not the optimizer's."""
-    return [track for sides in make_tracks([group]).values() for track in sides]

@@ -56,7 +56,7 @@ class Plan(NamedTuple):
 
 def make_plans(parameter: Tensor, group: Mapping[str, Any]) -> list[Plan]:
     """One plan for each side that is stepped, or a `ValueError` that names the option at fault."""
-    geometry, layout = locate(parameter, group["manifold"], group["shape"])
+    geometry, layout = locate(parameter, group)
     if group["side"] != "input" and group["manifold"] != "isospectral":
         raise ValueError("side is for manifold='isospectral'. Set it on those groups only.")
     if group["manifold"] == "grassmann" and layout.rows == layout.columns:
@@ -64,7 +64,7 @@ def make_plans(parameter: Tensor, group: Mapping[str, Any]) -> list[Plan]:
             "a square matrix spans the whole space, so manifold='grassmann' could not move it. "
             "Use manifold='orthogonal'."
         )
-    turns = geometry.orientations(layout.rows, layout.columns, group["side"])
+    turns = geometry.orientations(layout.rows, layout.columns)
     plans = [_plan(geometry, layout._replace(transposed=turn), group) for turn in turns]
     if parameter.is_complex() and any(DESIGNS[plan.design] not in _FOR_COMPLEX for plan in plans):
         raise ValueError("a complex matrix takes design='dense', 'partition' or 'matching'.")

@@ -1,25 +1,25 @@
 """How much a step may draw: the plan's budget, or the scheduled K*."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from geobis.analysis.budget import dense_is_cheaper
 from geobis.designs.base import Allowance
 from geobis.designs.budgets import count_blocks
 from geobis.designs.catalogue import DESIGNS
-from geobis.geometry.base import Blocks
-from geobis.optim.planning import PROXY_FLOOR
-from geobis.optim.rules import Rule
-from geobis.optim.schedule import scheduled_budget
-from geobis.optim.tracks import Work
+from geobis.geometry.base import Blocks, Direction
+from geobis.optim.batch import Batch
+from geobis.optim.plan.choices import PROXY_FLOOR
+from geobis.optim.plan.schedule import scheduled_budget
+from geobis.optim.rules.base import Rule
 
 
 def choose_allowance(
-    works: Sequence[Work], parts: Sequence[Blocks], rule: Rule, group: Mapping[str, Any]
+    batches: Sequence[Batch], directions: Sequence[Direction], parts: Sequence[Blocks], rule: Rule
 ) -> tuple[str, Allowance]:
     """The design of this step, and what it may spend on each matrix, or on the pool."""
-    plan = works[0].track.plan
+    plan, group = batches[0].plan, batches[0].options
     if plan.design == "dense" or DESIGNS[plan.design].partitions:
         return plan.design, Allowance(0, cell_size=plan.cell_size)
     # A pool is one population with all the matrices' blocks, and all their budgets.
@@ -27,7 +27,7 @@ def choose_allowance(
     count = sum(times * part.count for times, part in zip(copies, parts, strict=True))
 
     if plan.budget == "scheduled":
-        each = scheduled_budget(works, parts, rule, group["costs"], sum(copies), count)
+        each = scheduled_budget(batches, directions, parts, rule, sum(copies), count)
         if dense_is_cheaper(each, count / sum(copies), group["costs"]):
             return "dense", Allowance(0)
         budget = max(round(each * sum(copies)), math.ceil((plan.floor or 0) * count))
@@ -35,8 +35,8 @@ def choose_allowance(
             budget = min(budget, limit // (1 if group["share_budget"] else parts[0].matrices))
     else:
         budget = sum(
-            times * _for_blocks(work.track.plan.budget, part)
-            for times, work, part in zip(copies, works, parts, strict=True)
+            times * _for_blocks(batch.plan.budget, part)
+            for times, batch, part in zip(copies, batches, parts, strict=True)
         )
     floor = PROXY_FLOOR * budget / count if plan.floor is None else min(plan.floor, budget / count)
     return plan.design, Allowance(budget, floor)

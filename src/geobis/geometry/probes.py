@@ -1,0 +1,44 @@
+"""Probes: a few vectors z for which the mean of zzᵀ is the identity.
+
+The mean square of a row's products with them estimates its squared norm, so a d×d matrix can be
+measured without being formed. They depend on the step alone. So every seed and design sees the
+same estimates, and a draw is independent of them, as an unbiased step needs.
+"""
+
+import math
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from geobis.kernels import backend
+
+# Averages over the steps need few probes. The first steps have no average yet, and share out more.
+FEWEST, AT_THE_START = 4, 32
+# Up to this length the axes serve as probes, which makes the estimate exact.
+LONGEST_EXACT = 16
+# Each probe is a window on one fixed pseudo-random sequence. They repeat after this many steps.
+PERIOD = 1021
+
+
+def probes(length: int, step: int, like: Tensor) -> Tensor:
+    """This step's probes, as the rows of a matrix. Their number is a multiple of four."""
+    count, dtype = FEWEST * -(-AT_THE_START // (FEWEST * step)), like.dtype.to_real()
+    if length <= max(count, LONGEST_EXACT):
+        return _axes(length, dtype, like.device)
+    start = step % PERIOD * AT_THE_START
+    return _sequence(length, dtype, like.device).as_strided((count, length), (1, 1), start)
+
+
+@lru_cache(maxsize=64)
+def _axes(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    count = length + -length % FEWEST
+    return torch.eye(count, length, dtype=dtype, device=device) * math.sqrt(count)
+
+
+@lru_cache(maxsize=64)
+def _sequence(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    # Uniform with variance 1. Random signs would now and then cancel a sparse row exactly.
+    like = torch.empty(0, dtype=dtype, device=device)
+    bits = backend(like).random_bits(0, length + PERIOD * AT_THE_START, like)
+    return (bits.to(dtype) * 2.0**-52 - 1) * math.sqrt(3)

@@ -1,0 +1,73 @@
+"""What a backend offers. It knows no optimizer, no default and no option.
+
+A *generator* is the skew matrix VXᴴ − XVᴴ of some vectors V at the points X. `scales` and `sizes`
+have a number for each row, and so the shape (count, rows). Rows and blocks named by a flat index
+are counted on across the matrices.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import Blend, CellStep
+
+
+class Backend(Protocol):
+    """The modules `reference`, `cpu` and `gpu` each satisfy this."""
+
+    #: Whether the host should avoid waiting for its results.
+    ASYNCHRONOUS: bool
+
+    def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
+        """The largest magnitude in each of any tensors. Not finite where the tensor is not."""
+
+    def row_sizes(self, matrices: Tensor) -> Tensor:
+        """The root mean square of each row, without overflow."""
+
+    def transpose(self, sources: Matrices, targets: Matrices) -> None:
+        """Write each source, transposed, to its target."""
+
+    def mix(self, blend: Blend) -> Tensor:
+        """Update the momentum in place, and return what is followed, which may be the momentum."""
+
+    def probe_generators(self, points: Matrices, vectors: Matrices, probes: Tensor) -> Tensor:
+        """Each generator row's root mean square product with the rows of `probes`.
+
+        The probes are real, each is contiguous, and their number is a multiple of four.
+        """
+
+    def turn_cells(self, step: CellStep) -> None:
+        """Each cell's products, the solve for its rotation, and that rotation's application."""
+
+    def pair_scores(self, product: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
+        """The norm of each Givens block, of shape (count, pairs), from the products VXᴴ."""
+
+    def proxy_scores(self, sizes: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
+        """The block norms to expect from rows of these sizes, pointing nowhere special."""
+
+    def pair_products(
+        self, vectors: Tensor, point: Tensor, first: Tensor, second: Tensor
+    ) -> Tensor:
+        """The generator's entries for these pairs of rows."""
+
+    def rotate_pairs(self, point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -> None:
+        """Turn row `first` towards row `second` by each angle, in place and in a fixed order."""
+
+    def random_bits(self, key: int, count: int, like: Tensor) -> Tensor:
+        """`count` uniform integers below 2⁵³, each a function of `key` and its position alone."""
+
+    def random_orders(self, keys: Sequence[int], count: int, rows: int, like: Tensor) -> Tensor:
+        """For each key in turn, `count` uniform permutations of `rows` rows."""
+
+    def water_level(self, scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:
+        """For each row of scores, the level and floor at which `fill` sums to the budget."""
+
+    def draw_independently(
+        self, scores: Tensor, level: Tensor, floor: Tensor, key: int, expected: int | None = None
+    ) -> Tensor:
+        """Flat indices of the blocks whose own uniform number falls below their probability.
+
+        A caller that gives the expected number of them accepts a list padded with −1.
+        """

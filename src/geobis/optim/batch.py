@@ -1,0 +1,151 @@
+"""Like parameters as the step sees them: stacks of matrices, however each weight is stored.
+
+The stacks are the weights' own memory where that is possible. Otherwise they are copies, which
+`store` writes back. A table with a sparse gradient is cut down to the rows that it touches.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geobis.designs.stream import Stream
+from geobis.geometry.base import Blocks, Direction
+from geobis.kernels import backend
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, gated
+from geobis.optim.plan.passes import Member
+
+State = dict[str, Any]
+
+# The weight of the past in the proxy scores.
+PROXY_SMOOTHING = 0.9
+
+
+class Batch:
+    """One pass over parameters that agree in shape, type, device, plan and step count.
+
+    If the flag `healthy` is given, the gradients may be bad, and each write is gated by it.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Member],
+        side: int,
+        states: Sequence[State],
+        gradients: Sequence[Tensor],
+        options: Mapping[str, Any],
+        healthy: Tensor | None,
+    ) -> None:
+        self.members, self.states, self.options, self.healthy = members, states, options, healthy
+        self.this_pass = this_pass = members[0].passes[side]
+        self.geometry, self.plan, self.step = this_pass.geometry, this_pass.plan, states[0]["step"]
+        #: For each stack that is written back: its tensors, all their rows, and those in the step.
+        self._opened: dict[str, tuple[Sequence[Tensor], Matrices, Matrices]] = {}
+        self._touched: Tensor | None = None
+
+        layout, first = this_pass.layout, gradients[0]
+        table = self.geometry.rowwise and first.shape == (layout.rows, layout.columns)
+        if table and first.is_sparse and first.sparse_dim() == 1:
+            first = first.coalesce()
+            self._touched, values = first.indices()[0], first.values()
+            gradient = layout._replace(rows=len(values)).gather([values])
+        elif this_pass.last:
+            gradient = layout.gather([first.to_dense()] if first.is_sparse else gradients)
+        else:
+            gradient = self._open("gradient", gradients)
+        weights = [s.get("master", m.parameter) for m, s in zip(members, states, strict=True)]
+        self.points = self._open("weight", weights)
+        self.gradient = self.geometry.coordinates(self.points, gradient)
+
+    def _open(self, name: str, tensors: Sequence[Tensor]) -> Matrices:
+        whole = self.this_pass.layout.gather(tensors)
+        part = whole if self._touched is None else Matrices.of(whole.joined()[:, self._touched])
+        self._opened[name] = tensors, whole, part
+        return part
+
+    @property
+    def momentum(self) -> Matrices:
+        """The stored momentum, which starts at zero."""
+        if "momentum" not in self._opened:
+            for member, state in zip(self.members, self.states, strict=True):
+                if "momentum" not in state:
+                    state["momentum"] = self.this_pass.layout.zeros_like(member.parameter)
+            self._open("momentum", [state["momentum"] for state in self.states])
+        return self._opened["momentum"][2]
+
+    def tangent_sizes(self, vectors: Matrices) -> Tensor:
+        """The size of an entry, by its tangent part: for each row, or for each matrix."""
+        return self.geometry.tangent_sizes(self.points, vectors, self.step)
+
+    def read(self, key: str, start: float, like: Tensor | None = None) -> Tensor:
+        """A copy of a state with a number for each matrix, or for whatever `like` has one for."""
+        for state in self.states:
+            if key not in state:
+                count, rows, _ = self.this_pass.layout.oriented
+                tail = () if like is None else like.shape[1:] if self._touched is None else (rows,)
+                point = self.points.like
+                state[key] = point.new_full((count, *tail), start, dtype=point.dtype.to_real())
+        held = [state[key] for state in self.states]
+        return torch.cat(held) if self._touched is None else held[0][:, self._touched]
+
+    def write(self, key: str, values: Tensor) -> None:
+        """Replace what `read` gave."""
+        held = [state[key] for state in self.states]
+        if self._touched is not None:
+            held[0][:, self._touched] = values
+            return
+        if self.healthy is not None:
+            values = gated(self.healthy, values, torch.cat(held))
+        torch.split_with_sizes_copy(values, [len(held[0])] * len(held), out=held)
+
+    def blend(self, followed: Mix, stored: Mix | None) -> Blend:
+        """These mixes of momentum and gradient. With none to store, there is no momentum."""
+        momentum = None if stored is None else self.momentum
+        carried = [] if momentum is None else [momentum]
+        if not self.this_pass.last:
+            # The last pass updates the momentum. It needs the gradient at the point it starts from.
+            stored, carried = None, [*carried, self.gradient]
+        mixes = followed, stored or JUST_MOMENTUM
+        return Blend(self.gradient, momentum, *mixes, carried, self.healthy)
+
+    def blocks(self, direction: Direction) -> Blocks:
+        """The direction's tangent blocks."""
+        if self.plan.proxy:
+            key, followed = self.this_pass.key("proxy_sizes"), direction.blend.settle()
+            # Only the ratios of scores matter, so the average needs no correction for its start.
+            fresh = backend(followed).row_sizes(followed)
+            self.write(key, self.read(key, 0.0, fresh).lerp(fresh, 1 - PROXY_SMOOTHING))
+            direction = direction._replace(proxy_sizes=self.read(key, 0.0))
+        return self.geometry.blocks(self.points, direction, self.plan.split)
+
+    def stream(self) -> Stream:
+        """The random numbers of this pass."""
+        seed, side = self.options["seed"], self.this_pass.side
+        return Stream(*((seed, member.position, side, self.step) for member in self.members))
+
+    def store(self, moved: bool) -> None:
+        """Write back the state and, if they moved, the points, now and then freed of drift."""
+        interval = self.plan.correction_interval
+        if not moved:
+            del self._opened["weight"]
+        elif interval and self.step % interval == 0:
+            point = self.points.joined()
+            corrected = point if self.healthy is None else point.clone()
+            self.geometry.correct(corrected)
+            point.copy_(gated(self.healthy, corrected, point))
+        for tensors, whole, part in self._opened.values():
+            if part is not whole:
+                whole.joined()[:, self._touched] = part.joined()
+            self.this_pass.layout.scatter(tensors, whole)
+        if moved:
+            parameters = [member.parameter for member in self.members]
+            if "master" in self.states[0]:
+                for parameter, state in zip(parameters, self.states, strict=True):
+                    parameter.copy_(state["master"])
+            # Autograd does not see what the kernels write.
+            torch.autograd.graph.increment_version(parameters)
+        # The copies go now, before the next batch makes its own.
+        self._opened.clear()
+        del self.points, self.gradient

@@ -1,0 +1,93 @@
+"""Which parameters of a group step together."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geobis.designs.catalogue import DESIGNS
+from geobis.geometry.layout import HALF_TYPES, is_sharded, working_type
+from geobis.optim.batch import Batch, State
+from geobis.optim.checkpoints import follow
+from geobis.optim.plan.passes import Member
+
+# The most entries in a batch of several parameters. Its copies then stay in cache between the
+# passes over them, and the Python around it is still a small part of its step.
+BATCH_ENTRIES = 2**21
+
+
+def batches_of(
+    members: Sequence[Member],
+    states: Mapping[Tensor, State],
+    options: Mapping[str, Any],
+    healthy: Tensor | None,
+) -> Iterator[list[Batch]]:
+    """Count a step for each member, and yield each batch, or each list that shares a budget.
+
+    A batch reads its weights as it is made, so step it before asking for the next.
+    """
+    alike: dict[object, list[Member]] = defaultdict(list)
+    for member in members:
+        parameter, state = member.parameter, states[member.parameter]
+        follow(parameter, state)
+        state["step"] = int(state.get("step", 0)) + 1
+        _refresh_master(member, state)
+        kind = member.passes, parameter.dtype, parameter.device, state["step"]
+        alike[kind if _may_join(member, options) else member.position].append(member)
+    lots = [lot for like in alike.values() for lot in _split(like)]
+    for pool in [lots] if options["share_budget"] else [[lot] for lot in lots]:
+        gradients = [[_gradient(member) for member in lot] for lot in pool]
+        for side in range(len(pool[0][0].passes)):
+            yield [
+                Batch(lot, side, [states[each.parameter] for each in lot], own, options, healthy)
+                for lot, own in zip(pool, gradients, strict=True)
+            ]
+
+
+def _may_join(member: Member, options: Mapping[str, Any]) -> bool:
+    parameter = member.parameter
+    return (
+        not options["statistics"]
+        and DESIGNS[member.passes[0].plan.design].batched
+        and DESIGNS[member.passes[-1].plan.design].batched
+        and parameter.is_contiguous()
+        and not is_sharded(parameter)
+        and not parameter.grad.is_sparse  # type: ignore[union-attr]
+    )
+
+
+def _split(like: list[Member]) -> list[list[Member]]:
+    """Lots of a bounded size. Weights that share memory must take turns."""
+    if len(like) == 1:
+        return [like]
+    first, starts = like[0].parameter, sorted(member.parameter.data_ptr() for member in like)
+    overlapping = min(later - earlier for earlier, later in pairwise(starts)) < first.nbytes
+    most = 1 if overlapping else max(BATCH_ENTRIES // first.numel(), 1)
+    return [like[begin : begin + most] for begin in range(0, len(like), most)]
+
+
+def _gradient(member: Member) -> Tensor:
+    gradient = member.parameter.grad
+    assert gradient is not None
+    if len(member.passes) == 1:
+        return gradient
+    # The first pass turns the gradient with the weight, and `.grad` must stay as it is.
+    return gradient.detach().to_dense().to(working_type(gradient.dtype), copy=True)
+
+
+def _refresh_master(member: Member, state: State) -> None:
+    """Keep a float32 copy of a half-precision weight, rebuilt if it no longer rounds to it."""
+    parameter, first = member.parameter, member.passes[0]
+    if parameter.dtype not in HALF_TYPES:
+        state.pop("master", None)
+        return
+    if "master" in state:
+        # A sharded weight is compared whole, so that every process decides alike.
+        if torch.equal(state["master"].to(parameter.dtype), parameter):
+            return
+    else:
+        state["master"] = first.layout.zeros_like(parameter)
+    first.layout.write(state["master"], first.geometry.project(first.layout.read(parameter)))

@@ -1,0 +1,200 @@
+"""Adam, with a momentum whose memory lengthens while the gradients are noise."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.optimizer import ParamsT
+
+from geobis.geometry.base import Direction
+from geobis.geometry.layout import local_part
+from geobis.geometry.stiefel import matrix_sizes
+from geobis.kernels.operands import Mix
+from geobis.optim.batch import Batch, State
+from geobis.optim.guard import Clearance
+from geobis.optim.optimizer import ManifoldOptimizer
+from geobis.optim.plan.options import Options, check_number
+from geobis.optim.rules.base import Rule
+
+MEMORY = 0.99
+# The noise is measured this often.
+PACE_INTERVAL = 16
+# The momentum takes in this multiple of its own share of the gradient's mean square. Pure noise
+# leaves it a share of half of what it takes in, so any factor below 2 goes on slowing it down.
+PACE_FACTOR = 0.4
+# The first gradients are large and soon stale, so it remembers at most this share of the run.
+LONGEST_SHARE = 0.5
+# Ringing averages out as noise does, but it dies away. A gradient whose mean square is this many
+# times below the running one is taken for that, and keeps the usual momentum.
+NOISELESS_FALL = 10.0
+
+
+class AdamRule(Rule):
+    normalised = True
+
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        super().__init__(group)
+        betas = group["betas"]
+        if not isinstance(betas, tuple | list) or len(betas) != 2:
+            raise ValueError(f"betas={betas!r} is not valid. Give two numbers in [0, 1).")
+        for beta in betas:
+            check_number("betas", beta, below=1)
+        check_number("eps", group["eps"], positive=True)
+        self.decay, self.second_decay = float(betas[0]), float(betas[1])
+        self.gain, self.eps = 1 - self.decay, float(group["eps"])
+        check_number("memory", group["memory"], below=1)
+        # A dead row's momentum must fade faster than its divisor, or its steps would grow.
+        self.least_pace = (1 - min(float(group["memory"]), self.second_decay)) / self.gain
+
+    def advance(self, batch: Batch) -> Direction:
+        sizes = batch.tangent_sizes(batch.gradient)
+        # The root is kept, since the mean square of a large gradient would overflow.
+        key = batch.this_pass.key("gradient_rms")
+        rms = batch.read(key, 0.0, like=sizes).mul_(math.sqrt(self.second_decay))
+        batch.write(key, rms.hypot_(sizes * math.sqrt(1 - self.second_decay)))
+        rms.mul_(1 / math.sqrt(1 - self.second_decay**batch.step))
+        followed = stored = Mix(self.decay, self.gain)
+        if self.least_pace < 1 and not batch.geometry.rowwise:
+            followed, stored = self._paced(self._pace(batch, sizes, rms), batch.step)
+        # The momentum's correction for bias goes into the scales, which spares a pass over it.
+        weight = self.momentum_weight(batch.step)
+        scales = rms.mul_(weight).add_(max(self.eps * weight, torch.finfo(rms.dtype).tiny))
+        return Direction(batch.blend(followed, stored), scales)
+
+    def _paced(self, pace: Tensor, step: int) -> tuple[Mix, Mix]:
+        """What is followed, and what is stored. At a pace of 1 both are the usual momentum."""
+
+        def between(slowest: float, usual: float) -> Tensor:
+            return torch.rsub(pace, slowest, alpha=slowest - usual)
+
+        now, before = self.momentum_weight(step), self.momentum_weight(max(step - 1, 1))
+        # A long average lags, and rings in steep directions unless the newest gradient counts more.
+        kept = self.decay**2
+        newest = kept * self.gain + (1 - kept) * now
+        followed = Mix(between(kept * self.decay, self.decay), between(newest, self.gain))
+        # At a pace of 0 the stored mean stays as it is, and only its weight grows.
+        return followed, Mix(between(now / before, self.decay), between(0.0, self.gain))
+
+    def _pace(self, batch: Batch, sizes: Tensor, rms: Tensor) -> Tensor:
+        """How far each matrix's stored momentum moves towards the usual one: less under noise."""
+        pace, step = batch.read("pace", 1.0), batch.step
+        if step % PACE_INTERVAL == 0 and not batch.this_pass.side:
+            mean = batch.tangent_sizes(batch.momentum) / self.momentum_weight(step - 1)
+            newest = matrix_sizes(sizes)
+            signal, fall = ((matrix_sizes(part) / newest).square_() for part in (mean, rms))
+            pace = torch.maximum(
+                signal * (PACE_FACTOR / self.gain), (fall / NOISELESS_FALL) ** 2
+            ).flatten()
+            batch.write("pace", pace.nan_to_num_(1.0).clamp_(self.least_pace, 1))
+        return pace.clamp_(max(self.least_pace, 1 / (LONGEST_SHARE * step * self.gain)), 1)
+
+    def step_euclidean(
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: list[State],
+        clearance: Clearance,
+    ) -> None:
+        for weight, state in zip(weights, states, strict=True):
+            if "step" not in state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
+                state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in "12")
+            for key in ("exp_avg", "exp_avg_sq"):
+                # A loaded state may come from a model that was stored otherwise.
+                if state[key].stride() != weight.stride():
+                    state[key] = torch.empty_like(weight).copy_(state[key])
+        weights = [local_part(weight) for weight in weights]
+        gradients = [gradient.to_dense() for gradient in gradients]
+        means = [local_part(state["exp_avg"]) for state in states]
+        squares = [local_part(state["exp_avg_sq"]) for state in states]
+        # The fused kernel walks memory, so all its operands must be laid out alike.
+        fused = all(
+            weight.device.type in ("cpu", "cuda")
+            and weight.is_floating_point()
+            and weight.stride() == gradient.stride() == mean.stride() == square.stride()
+            for weight, gradient, mean, square in zip(
+                weights, gradients, means, squares, strict=True
+            )
+        )
+        adam(
+            weights,
+            gradients,
+            means,
+            squares,
+            [],
+            [state["step"] for state in states],
+            foreach=False,
+            fused=fused,
+            found_inf=None if clearance.healthy is None else (~clearance.healthy).float(),
+            has_complex=any(weight.is_complex() for weight in weights),
+            decoupled_weight_decay=True,
+            amsgrad=False,
+            beta1=self.decay,
+            beta2=self.second_decay,
+            lr=self.lr,
+            weight_decay=self.weight_decay,
+            eps=self.eps,
+            maximize=False,
+        )
+        if clearance.peak > 1e15:
+            # An overflowed mean square would stay infinite, and freeze its entry for ever.
+            real = [torch.view_as_real(part) if part.is_complex() else part for part in squares]
+            torch._foreach_clamp_max_(real, [torch.finfo(part.dtype).max for part in real])
+
+
+class Adam(ManifoldOptimizer):
+    """Adam on a manifold, along a sampled set of tangent blocks.
+
+    On the orthogonal group it rotates by the generator Aᵢⱼ = (Mᵢ·Xⱼ − Xᵢ·Mⱼ) / √(vᵢ + vⱼ). The
+    momentum M turns with the weight, and 2vᵢ is the mean square of row i of the gradient's own
+    generator. Euclidean groups take the step of `torch.optim.AdamW`.
+
+    Args:
+        params: Tensors, named tensors, or groups such as `param_groups` makes.
+        lr: About the size of the mean step of one entry, as in `torch.optim.Adam`.
+        betas: The decay rates of the momentum and of the mean square.
+        eps: Added to the divisor. It must be positive.
+        weight_decay: Decoupled, and for Euclidean groups only.
+        memory: While a matrix's gradients are mostly noise, the decay of its stored momentum
+            rises from `betas[0]` up to this. With 0 the momentum is always `torch.optim.Adam`'s.
+            `"auto"` is 0.99 on the orthogonal and Grassmann manifolds, and otherwise 0.
+        **options: `manifold`, `design`, `budget` and the others on the options page.
+
+    Examples:
+        >>> import torch, geobis
+        >>> model = torch.nn.RNN(8, 16)
+        >>> optimizer = Adam(geobis.param_groups(model, orthogonal=["weight_hh*"]), lr=1e-3)
+        >>> model(torch.randn(5, 8))[0].sum().backward()
+        >>> optimizer.step()
+        >>> geobis.constraint_error(model.weight_hh_l0) < 1e-6
+        True
+    """
+
+    _rule = AdamRule
+    _kind = "Adam"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        memory: float | str = "auto",
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "memory": memory}, options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, or raise a `ValueError` that names the parameter and the fix."""
+        options = {**self.defaults, **param_group}
+        if options["memory"] == "auto":
+            # In fine-tuning the first gradients are soon stale, and remembering them overshoots.
+            remembers = options["manifold"] in ("orthogonal", "grassmann")
+            param_group = {**param_group, "memory": MEMORY if remembers else 0.0}
+        super().add_param_group(param_group)

@@ -1,0 +1,97 @@
+"""Gradient descent, with momentum."""
+
+from collections.abc import Mapping
+from typing import Any, Unpack
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from geobis.geometry.base import Direction
+from geobis.geometry.layout import local_part
+from geobis.kernels.operands import JUST_GRADIENT, Mix, gated
+from geobis.kernels.reference import mix_tensors
+from geobis.optim.batch import Batch, State
+from geobis.optim.guard import Clearance
+from geobis.optim.optimizer import ManifoldOptimizer
+from geobis.optim.plan.options import Options, check_number
+from geobis.optim.rules.base import Rule
+
+
+class SGDRule(Rule):
+    def __init__(self, group: Mapping[str, Any]) -> None:
+        super().__init__(group)
+        check_number("momentum", group["momentum"], below=1)
+        self.decay, self.gain = float(group["momentum"]), 1.0
+
+    def _mixes(self) -> tuple[Mix, Mix | None]:
+        """What is followed, and what is stored."""
+        if not self.decay:
+            return JUST_GRADIENT, None
+        stored = Mix(self.decay, self.gain)
+        return stored, stored
+
+    def advance(self, batch: Batch) -> Direction:
+        return Direction(batch.blend(*self._mixes()))
+
+    def step_euclidean(
+        self,
+        weights: list[Tensor],
+        gradients: list[Tensor],
+        states: list[State],
+        clearance: Clearance,
+    ) -> None:
+        (followed, stored), healthy = self._mixes(), clearance.healthy
+        # Without a momentum to mix it with, the gradient's weight goes into the rate.
+        rate = self.lr * float(followed.gradient) if stored is None else self.lr
+        for weight, gradient, state in zip(weights, gradients, states, strict=True):
+            if stored is not None:
+                if "momentum_buffer" not in state:
+                    state["momentum_buffer"] = torch.zeros_like(weight)
+                buffer = local_part(state["momentum_buffer"])
+                gradient = mix_tensors(buffer, gradient, followed, stored, healthy)
+            local = local_part(weight)
+            moved = local if healthy is None else local.clone()
+            if self.weight_decay:
+                moved.mul_(1 - self.lr * self.weight_decay)
+            local.copy_(gated(healthy, moved.add_(gradient, alpha=-rate), local))
+
+
+class SGD(ManifoldOptimizer):
+    """Riemannian gradient descent along a sampled set of tangent blocks.
+
+    Without momentum it moves by −lr·ξ, with ξ = G − X·sym(XᵀG) on the orthogonal manifold: to
+    first order in `lr`, and in expectation under every design.
+
+    Args:
+        params: Tensors, named tensors, or groups such as `param_groups` makes.
+        lr: The learning rate.
+        momentum: As in `torch.optim.SGD`, and applied before sampling.
+        weight_decay: Decoupled, and for Euclidean groups only.
+        **options: `manifold`, `design`, `budget` and the others on the options page.
+
+    Examples:
+        >>> import torch
+        >>> weight = torch.nn.Parameter(torch.eye(2))
+        >>> optimizer = SGD([weight], lr=0.2, retraction="exp")
+        >>> weight[0, 1].backward()
+        >>> optimizer.step()
+        >>> weight.data
+        tensor([[ 0.9950, -0.0998],
+                [ 0.0998,  0.9950]])
+    """
+
+    _rule = SGDRule
+    _kind = "SGD"
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        momentum: float = 0.0,
+        *,
+        weight_decay: float = 0.0,
+        **options: Unpack[Options],
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(params, defaults, options)

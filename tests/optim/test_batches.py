@@ -1,0 +1,114 @@
+"""Parameters step together just as they would alone, and all through the one step."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import geobis
+from geobis.optim import batching
+from geobis.optim import optimizer as base
+from geobis.optim import statistics as watching
+from tests.support import DESIGNS, PATTERNS, assert_identical, build, train
+
+RULES = [
+    (geobis.SGD, {}),
+    (geobis.SGD, {"momentum": 0.9}),
+    (geobis.Adam, {"betas": (0.8, 0.9), "memory": 0.9}),
+]
+
+
+@pytest.mark.parametrize(("optimizer", "rule"), RULES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"design": design} for design in ("dense", "partition", "matching")),
+        *(
+            {"manifold": "isospectral", "side": s, "cell_size": 3}
+            for s in ("input", "output", "both")
+        ),
+        {"retraction": "exp", "cell_size": 3},
+        {"manifold": "sphere"},
+    ],
+    ids=str,
+)
+def test_many_parameters_step_as_each_alone(monkeypatch, options, optimizer, rule):
+    def run(entries):
+        monkeypatch.setattr(batching, "BATCH_ENTRIES", entries)
+        torch.manual_seed(0)
+        shapes = [(21, 21)] * 3 + [(9, 21)] * 5 + [(21, 9)] * 2 + [(3, 5, 7)] * 4
+        manifold = options.get("manifold", "orthogonal")
+        weights = [
+            nn.Parameter(geobis.project_(torch.randn(s).double(), manifold, s)) for s in shapes
+        ]
+        groups = [{"params": weights[:10]}, {"params": weights[10:], "shape": (3, 5, 7)}]
+        stepper = optimizer(groups, 0.01, **rule, **options)
+        for step in range(18):
+            for index, weight in enumerate(weights):
+                gradient = torch.randn_like(weight)
+                # Now and then one rests, or has a gradient that is stored otherwise.
+                gradient = gradient.mT.contiguous().mT if index == step else gradient
+                weight.grad = None if index == 5 * step else gradient
+            stepper.step()
+        return weights, [weight.grad for weight in weights], stepper.state_dict()["state"]
+
+    # Three of 9×21 fit in a batch, so five of them end on a part-filled one.
+    assert_close(run(5 * 21 * 21), alone := run(1), atol=1e-12, rtol=0)
+    assert_close(run(3 * 9 * 21), alone, atol=1e-12, rtol=0)
+
+
+def test_like_parameters_share_a_step(monkeypatch):
+    sizes = []
+    monkeypatch.setattr(base, "step", lambda batches, _: sizes.append(len(batches[0].members)))
+    weights = [nn.Parameter(torch.eye(*shape)) for shape in [(64, 64)] * 32 + [(150, 200)] * 3]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    geobis.Adam(weights).step()
+    assert sizes == [32, 3]
+
+
+@pytest.mark.usefixtures("two_threads")
+@pytest.mark.parametrize("offset", [0, 4])
+@pytest.mark.parametrize("side", ["input", "output"])
+def test_parameters_that_share_memory_each_get_their_step(monkeypatch, side, offset):
+    # Loading a tied model with assign=True leaves two parameters on one storage.
+    def run():
+        torch.manual_seed(0)
+        stored = torch.randn(256 + offset, 384, dtype=torch.float64)
+        weights = [nn.Parameter(stored[offset:]), nn.Parameter(stored[:256])]
+        stepper = geobis.Adam(weights, manifold="isospectral", side=side)
+        for _ in range(4):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            stepper.step()
+        return stored
+
+    together = run()
+    monkeypatch.setattr(batching, "BATCH_ENTRIES", 1)
+    assert_close(together, run(), atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("optimizer", [geobis.SGD, geobis.Adam])
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"design": design} for design in ("auto", *DESIGNS)),
+        {"statistics": True},
+        {"share_budget": True},
+        {"manifold": "isospectral", "side": "both"},
+        {"manifold": "sphere"},
+    ],
+    ids=str,
+)
+def test_without_the_one_step_no_constrained_weight_moves(monkeypatch, options, optimizer, dtype):
+    model, stepper = build(optimizer, dtype, **options)
+    before = copy.deepcopy(model)
+    for module in (base, watching):
+        monkeypatch.setattr(module, "step", lambda *_: None)
+    train(model, stepper, range(2))
+    for name in PATTERNS:
+        assert_identical(model.get_parameter(name), before.get_parameter(name))
+    assert not torch.equal(model.head.weight, before.head.weight)

@@ -1,0 +1,98 @@
+"""The whole step as the manual writes it: dense, in float64, and one matrix at a time.
+
+It shares no formula with the library. It takes only the draws and the probes from there, as data,
+and those have tests of their own.
+"""
+
+import torch
+
+from geobis.designs.stream import Stream
+from geobis.geometry.probes import probes
+from geobis.kernels.reference import random_orders
+
+
+def generator(vectors, point):
+    return vectors @ point.mH - point @ vectors.mH
+
+
+def tangent_squares(vectors, point, step, pooled):
+    """v for each row, from the generator's rows."""
+    rows = len(point)
+    squares = (generator(vectors, point) @ probes(rows, step, point).T).square().mean(1)
+    squares = squares / (2 * (rows - 1) * point.square().sum(1).mean())
+    return squares.mean().expand(rows) if pooled else squares
+
+
+def pair_weights(rows, cell_size, name):
+    """For each pair, 1 / its probability if it shares a cell, and otherwise 0."""
+    cells = -(-rows // cell_size)
+    order = random_orders(Stream(name).keys(), 1, rows, torch.zeros(1))[0]
+    home = torch.empty(rows)
+    for cell in range(cells):
+        home[order[cell * rows // cells : (cell + 1) * rows // cells]] = cell
+    together = (home[:, None] == home).fill_diagonal_(False).double()
+    return together * rows * (rows - 1) / together.sum()
+
+
+def rotation(skew, retraction):
+    identity = torch.eye(len(skew), dtype=skew.dtype)
+    if retraction == "exp":
+        return skew.matrix_exp()
+    return torch.linalg.solve(identity - skew / 2, identity + skew / 2)
+
+
+class SGD:
+    def __init__(self, momentum=0.0, nesterov=False):
+        self.decay, self.nesterov, self.mean = momentum, nesterov, 0
+
+    def generator(self, point, mean, gradient, step, side, tall):
+        """Ω, and what the momentum would become."""
+        followed = stored = self.decay * mean + gradient
+        if self.nesterov:
+            followed = gradient + self.decay * stored
+        if tall:
+            followed = 2 * followed - point @ point.T @ followed
+        return generator(followed, point) / 2, stored
+
+
+class Adam:
+    """Its mean is kept corrected for bias."""
+
+    def __init__(self, betas=(0.9, 0.999), memory=0.0):
+        self.betas, self.memory, self.squares, self.pace = betas, memory, [0, 0], 1.0
+
+    def generator(self, point, mean, gradient, step, side, tall):
+        (first, second), (rows, columns) = self.betas, point.shape
+        newest = tangent_squares(gradient, point, step, tall)
+        self.squares[side] = second * self.squares[side] + (1 - second) * newest
+        squares = self.squares[side] / (1 - second**step)
+        if step % 16 == 0 and side == 0:
+            signal = float(tangent_squares(mean, point, step, tall).sum() / newest.sum())
+            fall = float(squares.sum() / newest.sum())
+            self.pace = max(0.4 * signal / (1 - first), (fall / 10) ** 2)
+        least = max(1 - min(self.memory, second), 2 / step) / (1 - first)
+        pace = min(max(self.pace, least), 1)
+        usual = mean.lerp(gradient, (1 - first) / (1 - first**step))
+        followed = usual.lerp(gradient, (1 - pace) * (1 - first**2))
+        factor = (1 + columns / rows) / 2 if tall else point.square().sum(1).mean()
+        scales = (squares.sqrt() + 1e-8) * factor**0.5
+        return generator(followed, point) / scales.hypot(scales[:, None]), mean.lerp(usual, pace)
+
+
+def run(start, gradients, rule, lr, side=None, cell_size=None, retraction="cayley"):
+    """The weight after a step on each gradient: orthogonal, or isospectral if a side is given."""
+    turns = {"input": [True], "output": [False], "both": [True, False]}.get(side)
+    turns = turns or [start.shape[0] < start.shape[1]]
+    tall = side is None and start.shape[0] != start.shape[1]
+    point, mean = start.double(), torch.zeros_like(start).double()
+    for step, gradient in enumerate(gradients.double(), 1):
+        for index, turn in enumerate(turns):
+            point, mean, gradient = (part.T if turn else part for part in (point, mean, gradient))
+            skew, stored = rule.generator(point, mean, gradient, step, index, tall)
+            if index == len(turns) - 1:
+                mean = stored
+            if cell_size:
+                skew = skew * pair_weights(len(point), cell_size, (0, 0, index, step))
+            turned = (rotation(-lr * skew, retraction) @ part for part in (point, mean, gradient))
+            point, mean, gradient = (part.T if turn else part for part in turned)
+    return point
