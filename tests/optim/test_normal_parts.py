@@ -13,6 +13,7 @@ from tests.support import DESIGNS, PARTITIONS, RETRACTIONS, SAMPLED, run_with_no
 RULES = {
     "sgd": (geobis.SGD, {}),
     "momentum": (geobis.SGD, {"momentum": 0.9}),
+    "nesterov": (geobis.SGD, {"momentum": 0.9, "nesterov": True, "maximize": True}),
     "adam": (geobis.Adam, {"memory": 0}),
     "memory": (geobis.Adam, {"memory": 0.99}),
 }

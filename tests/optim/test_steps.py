@@ -194,6 +194,10 @@ def test_projected_momentum_follows_geoopt_step_for_step(shape):
     [
         (geobis.Adam, torch.optim.AdamW, {"weight_decay": 0.1}),
         (geobis.SGD, torch.optim.SGD, {"momentum": 0.9}),
+        (geobis.Adam, torch.optim.AdamW, {"weight_decay": 0.1, "maximize": True}),
+        (geobis.SGD, torch.optim.SGD, {"maximize": True}),
+        (geobis.SGD, torch.optim.SGD, {"momentum": 0.9, "nesterov": True}),
+        (geobis.SGD, torch.optim.SGD, {"momentum": 0.9, "nesterov": True, "maximize": True}),
     ],
 )
 def test_euclidean_groups_step_as_torch_does(ours, theirs, options, dtype):

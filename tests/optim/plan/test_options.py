@@ -75,7 +75,10 @@ def test_nonsense_is_refused_with_the_fix(shape, options, message):
     [
         (torch.ones(4, 4), {}, "parameter 0 of group 2 is not on.*project_"),
         (torch.ones(4), {}, "param_groups"),
-        (torch.eye(4), {"maximize": True, "weight_decay_scale": 2}, "maximize is an option of"),
+        (torch.eye(4), {"amsgrad": True, "weight_decay_scale": 2}, "amsgrad is an option of"),
+        (torch.eye(4), {"nesterov": True}, "nesterov is an option of SGD"),
+        (torch.eye(4), {"maximise": True}, "Did you mean 'maximize'"),
+        (torch.eye(4), {"maximize": "false"}, "maximize='false'.*True or False"),
         (torch.eye(4), {"lr_scale": 1, "weight_decay_scale": 2, "seed": -1}, "seed=-1"),
         (torch.eye(4), {"budgett": 3}, "Did you mean 'budget'"),
         (torch.eye(4), {"manifold": "euclidean", "design": "dpp"}, "design does not fit"),

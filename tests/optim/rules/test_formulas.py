@@ -12,6 +12,7 @@ from tests.support import after, orthonormal
 RULES = {
     "sgd": (geobis.SGD, oracle.SGD, {}),
     "momentum": (geobis.SGD, oracle.SGD, {"momentum": 0.9}),
+    "nesterov": (geobis.SGD, oracle.SGD, {"momentum": 0.9, "nesterov": True}),
     "adam": (geobis.Adam, oracle.Adam, {"betas": (0.8, 0.9), "memory": 0}),
     "memory": (geobis.Adam, oracle.Adam, {"memory": 0.99}),
     "bounded memory": (geobis.Adam, oracle.Adam, {"betas": (0.5, 0.8), "memory": 0.9}),

@@ -62,8 +62,11 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "scores": ("exact", "proxy"),
     "statistics": (False, True),
 }
+# A group holds these only once they are set. Distributed checkpointing asks a stored state for
+# every key of a live group, so a key in all groups would shut out the states stored without it.
+_SWITCHES = ("maximize", "nesterov")
 # Ignoring these would silently train something else.
-_UNSUPPORTED = ("maximize", "nesterov", "amsgrad", "dampening")
+_UNSUPPORTED = ("amsgrad", "dampening")
 
 
 def suggestion(word: object, known: Iterable[object], cutoff: float = 0.6) -> str:
@@ -79,17 +82,29 @@ def plain(value: Any) -> Any:
     return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value
 
 
+def switched_on(**switches: object) -> dict[str, bool]:
+    """Those of a constructor's switches that belong in its defaults."""
+    return {name: True for name in switches if is_on(switches, name)}
+
+
+def is_on(group: Mapping[str, object], switch: str) -> bool:
+    """Whether a group has this switch set."""
+    if (value := group.get(switch)) not in (None, False, True):
+        raise ValueError(f"{switch}={value!r} is not valid. Give True or False.")
+    return bool(value)
+
+
 def check_keywords(options: Mapping[str, object], known: Iterable[str]) -> None:
     """Refuse a keyword that is not an option."""
     for key in options:
         if key not in DEFAULTS:
-            raise ValueError(
-                f"{key} is not an option.{suggestion(key, known)} The options are {list(known)}."
-            )
+            hint = suggestion(key, {*known, *_SWITCHES} - {key})
+            raise ValueError(f"{key} is not an option.{hint} The options are {list(known)}.")
 
 
 def check_group_keys(group: Mapping[str, object], known: Iterable[str]) -> None:
     """Refuse a key that looks like a mistyped option. Groups may carry other keys of any name."""
+    known = [*known, *_SWITCHES]
     for key in group:
         if key in _UNSUPPORTED and group[key]:
             raise ValueError(f"{key} is an option of torch.optim that geobis lacks. Leave it out.")

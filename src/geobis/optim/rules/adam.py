@@ -16,7 +16,7 @@ from geobis.kernels.operands import Mix
 from geobis.optim.batch import Batch, State
 from geobis.optim.guard import Clearance
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.plan.options import Options, check_number
+from geobis.optim.plan.options import Options, check_number, is_on, switched_on
 from geobis.optim.rules.base import Rule
 
 MEMORY = 0.99
@@ -37,6 +37,8 @@ class AdamRule(Rule):
 
     def __init__(self, group: Mapping[str, Any]) -> None:
         super().__init__(group)
+        if is_on(group, "nesterov"):
+            raise ValueError("nesterov is an option of SGD, not of Adam. Leave it out.")
         betas = group["betas"]
         if not isinstance(betas, tuple | list) or len(betas) != 2:
             raise ValueError(f"betas={betas!r} is not valid. Give two numbers in [0, 1).")
@@ -56,7 +58,7 @@ class AdamRule(Rule):
         rms = batch.read(key, 0.0, like=sizes).mul_(math.sqrt(self.second_decay))
         batch.write(key, rms.hypot_(sizes * math.sqrt(1 - self.second_decay)))
         rms.mul_(1 / math.sqrt(1 - self.second_decay**batch.step))
-        followed = stored = Mix(self.decay, self.gain)
+        followed = stored = Mix(self.decay, self.sign * self.gain)
         if self.least_pace < 1 and not batch.geometry.rowwise:
             followed, stored = self._paced(self._pace(batch, sizes, rms), batch.step)
         # The momentum's correction for bias goes into the scales, which spares a pass over it.
@@ -73,10 +75,11 @@ class AdamRule(Rule):
         now, before = self.momentum_weight(step), self.momentum_weight(max(step - 1, 1))
         # A long average lags, and rings in steep directions unless the newest gradient counts more.
         kept = self.decay**2
-        newest = kept * self.gain + (1 - kept) * now
-        followed = Mix(between(kept * self.decay, self.decay), between(newest, self.gain))
+        gain = self.sign * self.gain
+        newest = kept * gain + (1 - kept) * self.sign * now
+        followed = Mix(between(kept * self.decay, self.decay), between(newest, gain))
         # At a pace of 0 the stored mean stays as it is, and only its weight grows.
-        return followed, Mix(between(now / before, self.decay), between(0.0, self.gain))
+        return followed, Mix(between(now / before, self.decay), between(0.0, gain))
 
     def _pace(self, batch: Batch, sizes: Tensor, rms: Tensor) -> Tensor:
         """How far each matrix's stored momentum moves towards the usual one: less under noise."""
@@ -137,7 +140,7 @@ class AdamRule(Rule):
             lr=self.lr,
             weight_decay=self.weight_decay,
             eps=self.eps,
-            maximize=False,
+            maximize=self.maximize,
         )
         if clearance.peak > 1e15:
             # An overflowed mean square would stay infinite, and freeze its entry for ever.
@@ -161,6 +164,7 @@ class Adam(ManifoldOptimizer):
         memory: While a matrix's gradients are mostly noise, the decay of its stored momentum
             rises from `betas[0]` up to this. With 0 the momentum is always `torch.optim.Adam`'s.
             `"auto"` is 0.99 on the orthogonal and Grassmann manifolds, and otherwise 0.
+        maximize: Climb the loss.
         **options: `manifold`, `design`, `budget` and the others on the options page.
 
     Examples:
@@ -185,10 +189,12 @@ class Adam(ManifoldOptimizer):
         weight_decay: float = 0.0,
         *,
         memory: float | str = "auto",
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "memory": memory}, options)
+        switches = switched_on(maximize=maximize)
+        super().__init__(params, {**defaults, "memory": memory, **switches}, options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""

@@ -13,7 +13,7 @@ from torch import Tensor
 from geobis.geometry.base import Direction
 from geobis.optim.batch import Batch, State
 from geobis.optim.guard import Clearance
-from geobis.optim.plan.options import check_number
+from geobis.optim.plan.options import check_number, is_on
 
 
 class Rule(ABC):
@@ -29,6 +29,9 @@ class Rule(ABC):
         check_number("lr", group["lr"])
         check_number("weight_decay", group["weight_decay"])
         self.lr, self.weight_decay = float(group["lr"]), float(group["weight_decay"])
+        self.maximize = is_on(group, "maximize")
+        #: Every weight of the gradient takes this sign.
+        self.sign = -1.0 if self.maximize else 1.0
 
     def momentum_weight(self, step: int) -> float:
         """The momentum's size after this many equal gradients of size 1."""

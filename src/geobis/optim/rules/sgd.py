@@ -14,7 +14,7 @@ from geobis.kernels.reference import mix_tensors
 from geobis.optim.batch import Batch, State
 from geobis.optim.guard import Clearance
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.plan.options import Options, check_number
+from geobis.optim.plan.options import Options, check_number, is_on, switched_on
 from geobis.optim.rules.base import Rule
 
 
@@ -23,13 +23,15 @@ class SGDRule(Rule):
         super().__init__(group)
         check_number("momentum", group["momentum"], below=1)
         self.decay, self.gain = float(group["momentum"]), 1.0
+        self.nesterov = is_on(group, "nesterov")
 
     def _mixes(self) -> tuple[Mix, Mix | None]:
         """What is followed, and what is stored."""
         if not self.decay:
-            return JUST_GRADIENT, None
-        stored = Mix(self.decay, self.gain)
-        return stored, stored
+            return Mix(0.0, self.sign) if self.maximize else JUST_GRADIENT, None
+        stored = Mix(self.decay, self.sign)
+        ahead = Mix(self.decay**2, self.sign * (1 + self.decay))
+        return ahead if self.nesterov else stored, stored
 
     def advance(self, batch: Batch) -> Direction:
         return Direction(batch.blend(*self._mixes()))
@@ -68,6 +70,8 @@ class SGD(ManifoldOptimizer):
         lr: The learning rate.
         momentum: As in `torch.optim.SGD`, and applied before sampling.
         weight_decay: Decoupled, and for Euclidean groups only.
+        nesterov: Follow the gradient plus `momentum` times the updated momentum.
+        maximize: Climb the loss.
         **options: `manifold`, `design`, `budget` and the others on the options page.
 
     Examples:
@@ -91,7 +95,12 @@ class SGD(ManifoldOptimizer):
         momentum: float = 0.0,
         *,
         weight_decay: float = 0.0,
+        nesterov: bool = False,
+        maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
+        switches = switched_on(nesterov=nesterov, maximize=maximize)
+        if nesterov and not momentum:
+            raise ValueError("nesterov=True needs a momentum. Give one, such as momentum=0.9.")
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
-        super().__init__(params, defaults, options)
+        super().__init__(params, defaults | switches, options)
