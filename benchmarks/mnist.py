@@ -54,8 +54,8 @@ def sides(data_dir: Path | None) -> list[Side]:
         side(FREE, 1e-3, 3, optimizer="unconstrained-fused"),
         side("unconstrained default Adam", 1e-3, 3, optimizer="unconstrained"),
         side("geobis.Adam, `memory=0`", 5e-4, 3, {"memory": 0.0}),
-        side('geobis.Adam, `design="bernoulli"`', 2e-3, 1, design="bernoulli"),
-        side('geobis.Adam, `design="dense"`', 2e-3, 1, design="dense"),
+        side('geobis.Adam, `design="bernoulli"`', 1e-3, 1, design="bernoulli"),
+        side('geobis.Adam, `design="dense"`', 1e-3, 1, design="dense"),
         side("geoopt RiemannianAdam", 0.125, 1, optimizer="geoopt", euclidean_lr=1e-3),
         side("geoopt, Euclidean Stiefel", 0.5, 1, optimizer="geoopt-qr", euclidean_lr=1e-3),
         side("POGO", 0.4, 1, optimizer="pogo", momentum=0.9),
@@ -68,8 +68,8 @@ def sides(data_dir: Path | None) -> list[Side]:
             {"orthogonal_map": "cayley"},
             optimizer="parametrization",
         ),
-        *(side(name, 2e-3, 1, design="bernoulli", budget=share) for name, share in SWEEP.items()),
-        side(SCHEDULED, 2e-3, 1, design="bernoulli"),
+        *(side(name, 1e-3, 1, design="bernoulli", budget=share) for name, share in SWEEP.items()),
+        side(SCHEDULED, 1e-3, 1, design="bernoulli"),
     ]
 
 

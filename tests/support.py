@@ -147,6 +147,8 @@ def run_with_normal_field(
     for _ in range(steps):
         point = weight.detach().cpu()
         gradient = (point * target.abs() - target) / 8 + torch.randn_like(point) / 2
+        # This keeps a hyperbolic row from running away to where 1e-8 is below rounding.
+        gradient /= point.abs().max().clamp(min=1)
         weight.grad = (gradient + size * normal_vector(point, manifold, side)).to(device)
         stepper.step()
     return start, weight.detach().cpu()

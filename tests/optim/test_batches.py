@@ -56,7 +56,7 @@ def test_many_parameters_step_as_each_alone(monkeypatch, options, optimizer, rul
 
     # Three of 9×21 fit in a batch, so five of them end on a part-filled one.
     assert_close(run(5 * 21 * 21), alone := run(1), atol=1e-12, rtol=0)
-    assert_close(run(3 * 9 * 21), alone, atol=1e-12, rtol=0)
+    assert_close(run(2 * 3 * 9 * 21), alone, atol=1e-12, rtol=0)
 
 
 def test_like_parameters_share_a_step(monkeypatch):

@@ -34,15 +34,15 @@ class Direction(NamedTuple):
     proxy_sizes: Tensor | None = None
 
 
-def project_carried(blend: Blend, project: Callable[[Tensor], Tensor]) -> Tensor:
-    """Settle the blend, project what it carries, and return what it follows."""
+def project_carried(blend: Blend, project: Callable[..., Tensor]) -> Tensor:
+    """Settle the blend, project what it carries in place, and return what it follows."""
     followed = blend.settle()
     for matrices in blend.carried:
-        matrices.joined().copy_(project(matrices.joined()))
+        project(matrices.joined(), out=matrices.joined())
     return followed
 
 
-def followed_tangent(blend: Blend, project: Callable[[Tensor], Tensor]) -> Tensor:
+def followed_tangent(blend: Blend, project: Callable[..., Tensor]) -> Tensor:
     """The same, but return the tangent part of what is followed, in memory of its own."""
     followed = project_carried(blend, project)
     projected = any(followed.is_set_to(matrices.joined()) for matrices in blend.carried)

@@ -23,7 +23,7 @@ def generator_sizes(points: Matrices, vectors: Matrices, step: int) -> Tensor:
     like, rows = points.like, points.rows
     norms = backend(like).probe_generators(points, vectors, probes(rows, step, like))
     # A real generator has nothing on its diagonal.
-    return norms.div_(math.sqrt(2 * (rows if like.is_complex() else max(rows - 1, 1))))
+    return norms.mul_((2 * (rows if like.is_complex() else max(rows - 1, 1))) ** -0.5)
 
 
 class Givens(Blocks):

@@ -23,8 +23,8 @@ class Sphere(Product):
     def error(self, matrices: Tensor) -> Tensor:
         return (dot(matrices, matrices) - 1).abs().max()
 
-    def in_frame(self, point: Tensor, gradient: Tensor) -> Tensor:
-        return torch.addcmul(gradient, point, dot(point, gradient), value=-1)
+    def in_frame(self, point: Tensor, gradient: Tensor, out: Tensor | None = None) -> Tensor:
+        return torch.addcmul(gradient, point, dot(point, gradient), value=-1, out=out)
 
     def tangent(self, point: Tensor, blend: Blend) -> Tensor:
         return followed_tangent(blend, partial(self.in_frame, point))

@@ -35,10 +35,13 @@ def grouped(values: Tensor, size: int, dim: int) -> Tensor:
     return torch.nn.functional.pad(values, padding).unflatten(dim, (-1, size))
 
 
-def project_tangent(point: Tensor, vectors: Tensor, horizontal: bool) -> Tensor:
+def project_tangent(
+    point: Tensor, vectors: Tensor, horizontal: bool, out: Tensor | None = None
+) -> Tensor:
     """V − X·sym(XᴴV); or, on the Grassmann manifold, the horizontal V − X·XᴴV."""
     along = point.mH @ vectors
-    return torch.baddbmm(vectors, point, along if horizontal else (along + along.mH) / 2, alpha=-1)
+    removed = along if horizontal else (along + along.mH) / 2
+    return torch.baddbmm(vectors, point, removed, alpha=-1, out=out)
 
 
 class _Projected(Blocks):

@@ -98,7 +98,7 @@ class Batch:
             return
         if self.healthy is not None:
             values = gated(self.healthy, values, torch.cat(held))
-        torch.split_with_sizes_copy(values, [len(held[0])] * len(held), out=held)
+        torch.split_with_sizes_copy(values, [held[0].shape[0]] * len(held), out=held)
 
     def blend(self, followed: Mix, stored: Mix | None) -> Blend:
         """These mixes of momentum and gradient. With none to store, there is no momentum."""

@@ -14,8 +14,8 @@ from geobis.optim.batch import Batch, State
 from geobis.optim.checkpoints import follow
 from geobis.optim.plan.passes import Member
 
-# The most entries in a batch of several parameters. Its copies then stay in cache between the
-# passes over them, and the Python around it is still a small part of its step.
+# The most entries in a batch of several parameters. It then stays in cache between the
+# passes over it, and the Python around it is still a small part of its step.
 BATCH_ENTRIES = 2**21
 
 
@@ -65,7 +65,9 @@ def _split(like: list[Member]) -> list[list[Member]]:
         return [like]
     first, starts = like[0].parameter, sorted(member.parameter.data_ptr() for member in like)
     overlapping = min(later - earlier for earlier, later in pairwise(starts)) < first.nbytes
-    most = 1 if overlapping else max(BATCH_ENTRIES // first.numel(), 1)
+    # Transposed copies take as much room again.
+    entries = first.numel() * (2 if like[0].passes[0].layout.transposed else 1)
+    most = 1 if overlapping else max(BATCH_ENTRIES // entries, 1)
     return [like[begin : begin + most] for begin in range(0, len(like), most)]
 
 

@@ -44,15 +44,15 @@ def random_orders(keys: Sequence[int], count: int, rows: int, like: Tensor) -> T
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
-    dtype, table, runs = tensors[0].dtype, [], 0
+    dtype, table, runs, entries = tensors[0].dtype, [], 0, 0
     for tensor in tensors:
         if not is_addressable(tensor, dtype):
             return reference.peaks(tensors)
         table.append((tensor.data_ptr(), tensor.numel(), runs))
-        runs += -(-tensor.numel() // rows.RUN)
+        runs, entries = runs - (-tensor.numel() // rows.RUN), entries + tensor.numel()
     found, places = np.empty(runs, f"u{dtype.itemsize}"), np.array(table)
     magnitude = found.dtype.type(2 ** (8 * dtype.itemsize - 1) - 1)
-    in_parallel(rows.peaks, runs, int(places[:, 1].sum()), places, magnitude, found)
+    in_parallel(rows.peaks, runs, entries, places, magnitude, found)
     return torch.from_numpy(np.maximum.reduceat(found, places[:, 2]).view(f"f{dtype.itemsize}"))
 
 
@@ -98,12 +98,12 @@ def mix(blend: Blend) -> Tensor:
 def probe_generators(points: Matrices, vectors: Matrices, probes: Tensor) -> Tensor:
     (count, height, width), like = points.shape, points.like
     strips = -(-width * like.itemsize // STRIP_BYTES)
-    sums = like.new_empty(count, 2, len(probes), strips * STRIP_BYTES // like.itemsize).numpy()
+    sums = _empty((count, 2, probes.shape[0], strips * STRIP_BYTES // like.itemsize), like)
     places, sizes = (
         (addresses(points, points), addresses(vectors, points)),
         _empty((count, height), like),
     )
-    work = count * height * width * len(probes) // 2
+    work = count * height * width * probes.shape[0] // 2
     table = probes.data_ptr(), probes.stride(0)
     in_parallel(probing.sum_rows, count * strips, work, *places, *table, height, width, sums)
     in_parallel(probing.measure_rows, count * -(-height // 2), work, *places, width, sums, sizes)
@@ -156,7 +156,7 @@ def _turn_small_cells(step: CellStep) -> None:
     for row, matrices in zip(places, operands, strict=True):
         if matrices is not None:
             row[:] = addresses(matrices, points)
-    step_sizes = np.full(points.count, step.step_size) * np.asarray(step.weight)
+    step_sizes = np.full(points.count, step.step_size * np.asarray(step.weight))
     tables = places, _weights(blend), step_sizes, array(step.order), array(step.scales)
     work = points.count * points.rows * (points.columns + size) * (1 + size // 8)
     sizes = step.cells, points.columns, GENERATOR_CAP

@@ -1,0 +1,55 @@
+"""Break one formula at a time in a copy of the source, and check that the tests notice.
+
+Run it by `make mutations`.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+FORMULAS, NORMALS = "tests/optim/rules/test_formulas.py", "tests/optim/test_normal_parts.py"
+CPU, GPU = "tests/kernels/test_cpu.py", "tests/kernels/test_gpu.py"
+# A file, what it says, a slightly wrong version, and the tests that must fail.
+MUTATIONS = [
+    ("optim/rules/adam.py", "sizes * math.sqrt(1 - ", "sizes * math.sqrt(1.00001 - ", FORMULAS),
+    ("optim/rules/adam.py", "PACE_FACTOR = 0.4", "PACE_FACTOR = 0.41", FORMULAS),
+    ("optim/rules/adam.py", "NOISELESS_FALL = 10.0", "NOISELESS_FALL = 10.1", FORMULAS),
+    ("optim/rules/sgd.py", "Mix(self.decay**2,", "Mix(self.decay,", FORMULAS),
+    ("optim/batch.py", "[*carried, self.gradient]", "carried", NORMALS),
+    ("geometry/base.py", ", out=matrices.joined())", ")", NORMALS),
+    ("geometry/givens.py", "(self.points, *self.blend.carried)", "(self.points,)", NORMALS),
+    ("kernels/reference.py", "(step.points, *step.blend.carried)", "(step.points,)", FORMULAS),
+    ("kernels/reference.py", "- point @ (vector.mH", "- 0.999 * point @ (vector.mH", FORMULAS),
+    ("kernels/cpu/cells.py", "range(2, len(addresses))", "range(2, 3)", FORMULAS),
+    ("kernels/cpu/cayley.py", "hypot(own, scales[j])", "hypot(own, 1.001 * scales[j])", FORMULAS),
+    ("kernels/cpu/mixing.py", "weights[3])", "1.001 * weights[3])", FORMULAS),
+    ("kernels/cpu/probes.py", "lower_squares / probe", "1.001 * lower_squares / probe", FORMULAS),
+    ("kernels/cpu/givens.py", "hypot(own_norm, norms[j])", "hypot(own_norm, own_norm)", CPU),
+    ("kernels/gpu/cells.py", "(step.points, *blend.carried)", "(step.points,)", GPU),
+    ("kernels/gpu/cells.py", "+ squares[None, :]", "+ 1.001 * squares[None, :]", GPU),
+    ("kernels/gpu/cells.py", "store_new + matrix) * new", "store_new + matrix) * new * 1.001", GPU),
+    ("kernels/gpu/givens.py", "(own + other) / divisors", "(own + own) / divisors", GPU),
+]
+
+
+def is_caught(file, right, wrong, tests):
+    with tempfile.TemporaryDirectory() as folder:
+        path = shutil.copytree(ROOT / "src" / "geobis", Path(folder, "geobis")) / file
+        path.write_text(path.read_text("utf-8").replace(right, wrong), "utf-8")
+        environment = {**os.environ, "PYTHONPATH": folder, "TRITON_INTERPRET": "1"}
+        command = [sys.executable, "-m", "pytest", "--exitfirst", tests]
+        result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    # A wrong value must be the cause, and not a mutant that cannot run.
+    return result.returncode == 1 and "AssertionError" in result.stdout
+
+
+if __name__ == "__main__":
+    survivors = 0
+    for mutation in MUTATIONS:
+        survivors += not (caught := is_caught(*mutation))
+        print("caught  " if caught else "SURVIVED", *mutation[:2], flush=True)
+    sys.exit(survivors)
