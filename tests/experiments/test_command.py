@@ -1,3 +1,4 @@
+import html
 import json
 import os
 import re
@@ -5,7 +6,10 @@ import subprocess
 import sys
 
 import pytest
+from markdown_it import MarkdownIt
+from matplotlib.figure import Figure
 
+from geobis.experiments import running
 from geobis.experiments.records import read_records
 
 TINY = {
@@ -45,9 +49,15 @@ def test_mnist_is_read_from_a_folder(command, data_dir):
         ("train copy --data mnist", "Unknown key 'data'"),
         ("train rl --set environment=Swimer-v5", "'environment' is 'Swimer-v5'"),
         ("train rl --set environment=CartPole-v1", "real vectors"),
+        ("train mlp --lr 1e300", "'lr' is 1e+300"),
+        (f"train mlp --steps {10**400}", "'steps' is 1000"),
+        (f"train copy --set hidden={10**12}", "'hidden' is 1000"),
+        (f"train copy --set delay={2**24} --set batch_size={2**24}", "more memory"),
+        ("train mlp --set budget=" + "9" * 5000, "'budget' is"),
         ("reproduce nothing", "one of geobis-adapter"),
         ("report nowhere", "nowhere holds no records"),
     ],
+    ids=lambda text: text[:50],
 )
 def test_bad_input_gets_a_message(command, arguments, message):
     assert message in command(*arguments.split(), fails=True)
@@ -106,6 +116,41 @@ def test_a_damaged_record_is_named(command, config, tmp_path):
     path.write_text(path.read_text()[:50])
     assert path.name in command("report", tmp_path, fails=True)
     assert path.name in command("reproduce", config, "--output", tmp_path, fails=True)
+
+
+def test_a_mistake_in_the_last_row_or_the_folder_is_found_before_any_training(
+    command, config, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(running, "carry_out", None)
+    assert "another --output" in command("reproduce", config, "--output", config, fails=True)
+    config.write_text(config.read_text() + '[[rows]]\nlabel = "Last"\ndesign = "bernouli"\n')
+    message = command("reproduce", config, "--output", tmp_path, fails=True)
+    assert re.match(r"Error: Last: .*Did you mean 'bernoulli'", message)
+
+
+def test_labels_are_shown_as_they_were_typed(command, config, tmp_path, monkeypatch):
+    labels = {"Full gradient": "_first", "GeoBIS": "$5 ^ $6", "Uniform": "*a* <b> [c](d) | e_f"}
+    for old, new in labels.items():
+        config.write_text(config.read_text().replace(f'"{old}"', f"'{new}'"))
+    figures, save = [], Figure.savefig
+    monkeypatch.setattr(
+        Figure, "savefig", lambda *args, **keys: figures.append(args[0]) or save(*args, **keys)
+    )
+    command("reproduce", config, "--quick", "--output", tmp_path)
+    assert "| $5 ^ $6, budget=4" in command("report", tmp_path)
+    legend = [text.get_text() for text in figures[0].axes[0].get_legend().get_texts()]
+    assert {name.split(",")[0] for name in legend} == set(labels.values())
+    report = (tmp_path / "report.md").read_text(encoding="utf-8")
+    cells = re.findall(r"<tr>\n<td>(.*?)</td>", MarkdownIt().enable("table").render(report))
+    assert list(map(html.unescape, cells)) == legend
+
+
+def test_a_run_that_diverges_never_reaches_the_best(command, tmp_path):
+    config = tmp_path / "wild.toml"
+    keys = 'task = "adding"\nlength = 4\nhidden = 4\nsteps = 9\noptimizer = "unconstrained"'
+    config.write_text(f"version = 1\n[settings]\n{keys}\nlr = 1e30")
+    command("reproduce", config, "--output", tmp_path)
+    assert re.search(r"\| nan +\| never", command("report", tmp_path))
 
 
 def test_operations_are_counted_and_timed(command):

@@ -97,7 +97,8 @@ def report(
 @app.command()
 def operations(
     size: Annotated[
-        list[int] | None, Option(min=4, help="A matrix size, in place of the slides'. Repeatable.")
+        list[int] | None,
+        Option(min=4, max=2**16, help="A matrix size, in place of the slides'. Repeatable."),
     ] = None,
 ) -> None:
     """Print the slides' table of operations in a step, beside measured times."""
@@ -118,7 +119,7 @@ def _parse_value(text: str) -> Any:
     """A TOML value. A bare word is a string, since the shell eats quotes."""
     try:
         return tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except ValueError:
         return text
 
 
@@ -130,3 +131,8 @@ def run() -> None:
             app(prog_name="geobis")
         except (InputError, OSError) as error:
             sys.exit(f"Error: {error}")
+        except (MemoryError, RuntimeError) as error:
+            # PyTorch has no class of its own for this on the CPU.
+            if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+                raise
+            sys.exit("Error: This run needs more memory than there is. Lower its sizes.")

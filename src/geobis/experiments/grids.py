@@ -60,7 +60,7 @@ def load_runs(name: str, scale: str, overrides: Keys | None = None) -> list[Run]
         raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from error
     except ValidationError as error:
         raise InputError(f"{path}: {explain(error, _Config)}") from error
-    except (tomllib.TOMLDecodeError, InputError) as error:
+    except ValueError as error:  # Ours, TOML's, and Python's own about a number too long to read.
         raise InputError(f"{path}: {error}") from error
     return runs[scale]
 

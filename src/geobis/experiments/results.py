@@ -34,8 +34,9 @@ class Result(Measured):
         return self.curve[-1]
 
     def reaching(self, target: float) -> Point | None:
-        """The first evaluation that is at least as good as `target`."""
-        return next((point for point in self.curve if meets(self.metric, point, target)), None)
+        """The first evaluation after the start that is at least as good as `target`."""
+        trained = (point for point in self.curve if point.step)
+        return next((point for point in trained if meets(self.metric, point, target)), None)
 
 
 Observer = Callable[[int, Point | None], None]

@@ -8,8 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from geobis.experiments.errors import InputError
 
-Count = Annotated[int, Field(gt=0)]
-Positive = Annotated[float, Field(gt=0)]
+# The upper bounds are past any run that could finish, and keep the arithmetic from overflowing.
+Count = Annotated[int, Field(gt=0, lt=2**63)]
+Size = Annotated[int, Field(gt=0, le=2**24)]
+Width = Annotated[int, Field(ge=2, le=2**16)]
+Positive = Annotated[float, Field(gt=0, le=1e30)]
 DataName = Literal["digits", "mnist", "cifar10", "cifar10-first-batch"]
 OptimizerName = Literal[
     "adam",
@@ -42,7 +45,7 @@ class Settings(BaseModel):
 class Supervised(Settings):
     """A run trained by backpropagation. Options left at None keep the library's defaults."""
 
-    batch_size: Count = 128
+    batch_size: Size = 128
     optimizer: OptimizerName = "adam"
     euclidean_lr: Positive | None = None
     momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -59,8 +62,8 @@ class OnImages(Supervised):
 
 
 class Recurrent(Supervised):
-    batch_size: Count = 64
-    hidden: Annotated[int, Field(ge=2)] = 128
+    batch_size: Size = 64
+    hidden: Width = 128
     random_start: bool = False
 
 
@@ -72,14 +75,14 @@ class Deep(OnImages):
     task: str = "deep"
     data: DataName = "mnist"
     evaluate_every: Count = 100
-    hidden: Annotated[int, Field(ge=2)] = 100
-    depth: Count = 16
+    hidden: Width = 100
+    depth: Annotated[int, Field(gt=0, le=2**16)] = 16
 
 
 class Adapter(OnImages):
     task: str = "adapter"
     data: DataName = "cifar10"
-    batch_size: Count = 64
+    batch_size: Size = 64
     evaluate_every: Count = 200
     rank: Annotated[int, Field(gt=0, le=256)] = 32
 
@@ -95,15 +98,15 @@ class PermutedPixels(Recurrent, OnImages):
 
 class Copy(Recurrent):
     task: str = "copy"
-    delay: Count = 100
+    delay: Size = 100
 
 
 class Adding(Recurrent):
     task: str = "adding"
     steps: Count = 8000
-    batch_size: Count = 50
+    batch_size: Size = 50
     evaluate_every: Count = 100
-    length: Annotated[int, Field(ge=2)] = 100
+    length: Annotated[int, Field(ge=2, le=2**24)] = 100
 
 
 class Evolution(Settings):
@@ -115,13 +118,13 @@ class Evolution(Settings):
     lr: Positive = 0.01
     environment: str = "Swimmer-v5"
     policy: Literal["affine", "vanilla", "reorthogonalized", "exact", "stochastic"] = "stochastic"
-    hidden: Annotated[int, Field(ge=2)] = 200
+    hidden: Width = 200
     recurrent_lr: Positive | None = None
     period: Count = 10
-    directions: Count = 8
+    directions: Size = 8
     noise: Positive = 0.02
     horizon: Count = 1000
-    episodes: Count = 4
+    episodes: Size = 4
 
 
 TASKS: dict[str, type[Settings]] = {

@@ -4,7 +4,7 @@ import torch
 
 from geobis.experiments.reinforcement.evolution import estimate_gradient, evolve
 from geobis.experiments.reinforcement.policies import build_optimizer, build_policy
-from geobis.experiments.reinforcement.rollouts import draw_noise
+from geobis.experiments.reinforcement.rollouts import Snapshot, Trial, draw_noise, play
 from geobis.experiments.settings import Evolution
 
 SMALL = {"hidden": 8, "steps": 4, "directions": 2, "horizon": 10, "episodes": 1}
@@ -60,3 +60,10 @@ def test_a_policy_learns_to_swim():
 def test_workers_do_not_change_the_result():
     settings = Evolution(**SMALL)
     assert evolve(settings, workers=2).final.score == evolve(settings).final.score
+
+
+def test_an_episode_ends_at_the_environments_own_limit():
+    policy = build_policy(Evolution(policy="affine"), 3, 1)
+    weights = {name: weight.detach().numpy() for name, weight in policy.items()}
+    snapshot = Snapshot("Pendulum-v1", 1000, weights, np.zeros(3), np.ones(3))
+    assert play(snapshot, [Trial((0,), 0.0)])[0].steps == 200

@@ -39,7 +39,7 @@ LEAST_DEVIATION = 1e-2
 def evolve(settings: Evolution, workers: int = 1, observer: Observer | None = None) -> Result:
     """Train a policy, with `workers` processes playing episodes for each replica."""
     with _pool(workers) as pool:
-        _Search(settings, None, 1).warm_up()
+        warm_up_search(settings)
         search = _Search(settings, pool, workers)
         curve = trace(
             settings, "return", search.advance, search.evaluate, observer, search.cpu_clock
@@ -47,6 +47,14 @@ def evolve(settings: Evolution, workers: int = 1, observer: Observer | None = No
     recurrent = search.policy.get("recurrent")
     error = None if recurrent is None else geobis.constraint_error(recurrent)
     return Result(metric="return", curve=curve, constraint_error=error)
+
+
+def warm_up_search(settings: Evolution) -> None:
+    """Check the settings on a throwaway policy, and compile its kernels off the clock."""
+    search = _Search(settings, None, 1)
+    for parameter in search.policy.values():
+        parameter.grad = torch.randn_like(parameter)
+    search.optimizer.step()
 
 
 def estimate_gradient(
@@ -84,12 +92,6 @@ class _Search:
         # One imaginary observation of mean 0 and variance 1 starts the running moments.
         self.seen, self.sums, self.squares = 1, np.zeros(observations), np.ones(observations)
         self.worker_seconds = 0.0
-
-    def warm_up(self) -> None:
-        """Compile the optimizer's kernels, off the clock."""
-        for parameter in self.policy.values():
-            parameter.grad = torch.randn_like(parameter)
-        self.optimizer.step()
 
     def cpu_clock(self) -> float:
         return time.process_time() + self.worker_seconds

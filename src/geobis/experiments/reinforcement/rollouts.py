@@ -60,7 +60,7 @@ def _end_with_parent() -> None:
 def open_environment(name: str) -> Any:
     gymnasium = require("gymnasium", "rl")
     try:
-        environment = gymnasium.make(name).unwrapped
+        environment = gymnasium.make(name, disable_env_checker=True)
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"'environment' is {name!r}: {error}") from error
     for space in (environment.observation_space, environment.action_space):
@@ -98,9 +98,9 @@ def _play(snapshot: Snapshot, trial: Trial) -> Episode:
     for _ in range(snapshot.horizon):
         seen.append(observation)
         action = actor.act((observation - snapshot.mean) / snapshot.deviation)
-        observation, reward, ended, _, _ = environment.step(action.clip(low, high))
+        observation, reward, ended, truncated, _ = environment.step(action.clip(low, high))
         total += float(reward)
-        if ended:
+        if ended or truncated:
             break
     history = np.array(seen, np.float64)
     spent = time.process_time() - started

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean, median
 
@@ -27,15 +28,25 @@ def write_report(folder: Path, clock: str) -> str:
     for table in gather_tables(read_records(folder)):
         image = re.sub(r"[^\w.-]+", "-", table.name) + ".png"
         plot_table(table, clock, folder / image)
-        texts.append(_describe(table, clock))
-        sections.append(f"{texts[-1]}\n![Curves of {table.name}]({image})\n")
+        texts.append(_describe(table, clock, _on_one_line))
+        picture = f"![Curves of {_escaped(table.name)}]({image})"
+        sections.append(f"{_describe(table, clock, _escaped)}\n{picture}\n")
     (folder / "report.md").write_text("\n".join(sections), encoding="utf-8")
     return "\n".join(texts)
 
 
-def _describe(table: Table, clock: str) -> str:
+def _on_one_line(label: str) -> str:
+    return " ".join(label.split())
+
+
+def _escaped(label: str) -> str:
+    """Markdown that shows a label as it was typed. An underscore inside a word marks nothing."""
+    return re.sub(r"[\\`*$~&#<>\[\]]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", _on_one_line(label))
+
+
+def _describe(table: Table, clock: str, shown: Callable[[str], str]) -> str:
     target = table.near_best()
-    rows = [_cells(table, row, target, clock) for row in table.rows]
+    rows = [{"Method": shown(row.name), **_cells(table, row, target, clock)} for row in table.rows]
     header = [column for column in rows[0] if any(row[column] != ABSENT for row in rows)]
     notes = [
         f"Times are medians over seeds, in {clock} seconds of training.",
@@ -43,9 +54,11 @@ def _describe(table: Table, clock: str) -> str:
     ]
     for label, budgets, moments in table.budget_sweeps():
         slope = log_log_slope(budgets, moments)
-        notes.append(f"{label}: the second moment has a log-log slope of {slope:.2f} against K.")
+        notes.append(
+            f"{shown(label)}: the second moment has a log-log slope of {slope:.2f} against K."
+        )
     body = markdown_table(header, [[row[column] for column in header] for row in rows])
-    return f"## {table.name}\n\n{body}\n\n" + "".join(f"- {note}\n" for note in notes)
+    return f"## {shown(table.name)}\n\n{body}\n\n" + "".join(f"- {note}\n" for note in notes)
 
 
 def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
@@ -55,7 +68,6 @@ def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
     time_to_target = row.time_to(target, clock)
     errors = [r.constraint_error for r in row.results if r.constraint_error is not None]
     return {
-        "Method": row.name,
         "Seeds": str(len(finals)),
         "Steps": f"{median(point.step for point in finals):.0f}",
         "Time": f"{median(elapsed(point, clock) for point in finals):.1f}",

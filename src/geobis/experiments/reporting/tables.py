@@ -30,8 +30,11 @@ class Row:
         return None if None in values else fmean(values)
 
     def time_to(self, target: float, clock: str) -> float:
-        """The median over seeds, where a run that never gets there takes forever."""
-        points = [result.reaching(target) for result in self.results]
+        """The median over seeds, where a run that never gets there, or diverges, takes forever."""
+        points = [
+            result.reaching(target) if math.isfinite(result.final.score) else None
+            for result in self.results
+        ]
         return median(elapsed(point, clock) if point else math.inf for point in points)
 
 
@@ -46,8 +49,9 @@ class Table:
         curves = [result.curve for row in self.rows for result in row.results]
         scores = [point.score for curve in curves for point in curve if math.isfinite(point.score)]
         if lower_is_better(self.metric):
-            return min(scores) / NEAR_BEST
-        return max(scores) - (1 - NEAR_BEST) * abs(max(scores))
+            return min(scores, default=math.nan) / NEAR_BEST
+        best = max(scores, default=math.nan)
+        return best - (1 - NEAR_BEST) * abs(best)
 
     def ratio_to_uniform_row(self, row: Row) -> float | None:
         """The second moment over that of the row that differs only in sampling uniformly."""

@@ -26,9 +26,7 @@ def train(
     **options: Any,
 ) -> Result:
     """Train to `settings.target` or for `settings.steps`. `options` go to the optimizer."""
-    if settings.batch_size % replicas.count():
-        raise InputError(f"'batch_size' must be a multiple of the {replicas.count()} processes.")
-    _warm_up(settings, data_dir, options)
+    warm_up(settings, data_dir, WARM_UP_STEPS, **options)
 
     task = build_task(settings, data_dir)
     optimizers: list[Any] = build_optimizers(task.model, settings, **options)
@@ -70,9 +68,11 @@ def take_step(task: Task, model: nn.Module, optimizers: list[Optimizer]) -> None
         optimizer.zero_grad()
 
 
-def _warm_up(settings: Supervised, data_dir: Path | None, options: dict[str, Any]) -> None:
-    # Kernels compile on first use. A throwaway model keeps that off the clock.
+def warm_up(settings: Supervised, data_dir: Path | None, steps: int, **options: Any) -> None:
+    """Check the settings on a throwaway model. Its steps compile the kernels off the clock."""
+    if settings.batch_size % replicas.count():
+        raise InputError(f"'batch_size' must be a multiple of the {replicas.count()} processes.")
     task = build_task(settings, data_dir)
     optimizers = build_optimizers(task.model, settings, **options)
-    for _ in range(WARM_UP_STEPS):
+    for _ in range(steps):
         take_step(task, task.model, optimizers)
