@@ -3,6 +3,7 @@
 import math
 from functools import cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -17,6 +18,7 @@ from geobis.experiments.supervised.training import take_step, train
 
 TARGET = 0.965
 MOST_STEPS = 700
+MORE_SEEDS = range(20)
 OURS, FREE, SCHEDULED = "geobis.Adam", "unconstrained fused Adam", "bernoulli, scheduled"
 SWEEP = {f"bernoulli, {share:.1%}": share for share in (0.002, 0.01, 0.05, 0.2)}
 
@@ -88,6 +90,16 @@ def _table(standings: dict[str, Standing], base: str, label: str) -> str:
     return table(["Optimizer", "lr", "Steps, by seed", "Seconds", label, "Constraint error"], rows)
 
 
+def _means_table(standings: dict[str, Standing]) -> str:
+    rows, base = [], fmean(run.seconds for run in standings[FREE].runs)
+    for name, (_, runs) in standings.items():
+        steps, seconds = (fmean(run[field] for run in runs) for field in (0, 1))
+        figures = map(figure, (steps, 1e3 * seconds / steps, seconds))
+        rows.append([name, *figures, figure(seconds / base) + "×"])
+    header = [f"Means of {len(MORE_SEEDS)} seeds", "Steps", "ms a step", "Seconds"]
+    return table([*header, "Against fused Adam"], rows)
+
+
 def _plot(standings: dict[str, Standing]) -> None:
     _, axes = plt.subplots(figsize=(8, 4), layout="constrained")
     axes.set_prop_cycle(color=[*plt.color_sequences["tab10"], "black", "gold"])
@@ -113,7 +125,9 @@ def _plot(standings: dict[str, Standing]) -> None:
 def main(data_dir: Path | None) -> None:
     optimizers = [side for side in sides(data_dir) if side.name not in (*SWEEP, SCHEDULED)]
     standings = race("mnist", optimizers, MOST_STEPS)
-    publish("mnist", _table(standings, OURS, "Against geobis"))
+    # When a run first crosses the target is largely luck, so the closest pair gets more seeds.
+    close = race("mnist", optimizers[:2], MOST_STEPS, seeds=MORE_SEEDS)
+    publish("mnist", _table(standings, OURS, "Against geobis"), _means_table(close))
     _plot(standings)
 
 

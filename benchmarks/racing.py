@@ -91,14 +91,18 @@ class Standing(NamedTuple):
 
 
 def race(
-    name: str, sides: Sequence[Side], most_steps: int, repeats: int = 1
+    name: str,
+    sides: Sequence[Side],
+    most_steps: int,
+    repeats: int = 1,
+    seeds: Sequence[int] = RACE_SEEDS,
 ) -> dict[str, Standing]:
     """Run every side on every seed, and keep the quickest of `repeats` equal runs.
 
     Sides take turns, so a slow spell hits them alike.
     """
     standings = {side.name: Standing(tuned_rate(name, side, most_steps), []) for side in sides}
-    for seed in RACE_SEEDS:
+    for seed in seeds:
         rounds = [
             [side.run(standings[side.name].rate, seed, most_steps) for side in sides]
             for _ in range(repeats)

@@ -194,6 +194,22 @@ def _shapes_table() -> str:
     return table(["Default step (ms)", "geobis.Adam", "fused Adam", "default Adam"], rows)
 
 
+def _tables_table() -> str:
+    rows = []
+    for manifold in ("sphere", "lorentz", "poincare"):
+        steps = {}
+        for build in (
+            partial(geobis.Adam, manifold=manifold),
+            partial(torch.optim.Adam, fused=True),
+        ):
+            weight = nn.Parameter(geobis.project_(torch.randn(1_000_000, 32) / 20, manifold))
+            weight.grad = torch.randn_like(weight)
+            steps[str(build)] = build([weight], lr=1e-4).step
+        ours, fused = milliseconds(steps, 1.0).values()
+        rows.append([manifold, figure(ours), figure(fused), figure(ours / fused) + "×"])
+    return table(["Dense step on 1,000,000×32 (ms)", "geobis.Adam", "fused Adam", "Ratio"], rows)
+
+
 _FRESH_PROCESS = """
 import statistics, time, timeit, torch
 begin = time.perf_counter()
@@ -256,6 +272,7 @@ def main(data_dir: Path | None) -> None:
         _sampled_table("cpu"),
         _dense_table(),
         _shapes_table(),
+        _tables_table(),
         _start_up_table(),
     )
     _, axes = plt.subplots(figsize=(6, 4), layout="constrained")

@@ -4,7 +4,7 @@ from geobis import analysis
 from geobis.designs.standalone import sample, water_fill
 from geobis.geometry.constraints import constraint_error, project_
 from geobis.optim.costs import measure_costs
-from geobis.optim.groups import param_groups
+from geobis.optim.grouping.groups import param_groups
 from geobis.optim.optimizers import SGD, Adam
 
 __all__ = [

@@ -63,7 +63,7 @@ def problem(name, shape, dtype=torch.float64):
 
 def blocks_at(name, point, gradient, split):
     geometry, points = GEOMETRIES[name](), Matrices.of(point.clone())
-    blend = Blend(geometry.coordinates(points, Matrices.of(gradient)))
+    blend = Blend(Matrices.of(gradient))
     return geometry.blocks(points, Direction(blend), split)
 
 

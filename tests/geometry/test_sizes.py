@@ -43,7 +43,7 @@ def test_noise_has_its_own_deviation_for_a_size(name, shape):
     geometry = GEOMETRIES[name]()
     points = Matrices.of(project_(5 * torch.randn(shape), name)[None])
     sizes = [
-        geometry.tangent_sizes(points, Matrices.of(3 * torch.randn(1, *shape)), step)
+        geometry.gradient_sizes(points, Matrices.of(3 * torch.randn(1, *shape)), step)
         for step in range(1, 200)
     ]
     assert torch.cat(sizes).square().mean().sqrt() == pytest.approx(3, rel=0.03)

@@ -97,3 +97,46 @@ def test_importing_geobis_loads_no_compiler_and_no_experiment():
     ]
     program = f"import sys, geobis; print([name for name in {heavy} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "[]"
+
+
+def test_a_damaged_cache_or_a_full_disk_costs_only_a_compilation(tmp_path, monkeypatch):
+    from numba.core import caching
+
+    def compiled():
+        def triple(value):
+            return 3 * value
+
+        return simd.kernel(triple)
+
+    def hits():
+        kernel = compiled()
+        assert kernel(4) == 12
+        return sum(kernel.stats.cache_hits.values())
+
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    assert [hits(), hits()] == [0, 1]
+    for pattern in ("*.nbi", "*.nbc"):
+        next(tmp_path.rglob(pattern)).write_bytes(b"")
+        assert [hits(), hits()] == [0, 1]
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    next(tmp_path.rglob("*.nbi")).write_bytes(b"")
+    monkeypatch.setattr(caching.IndexDataCacheFile, "_open_for_write", full)
+    assert [hits(), hits()] == [0, 0]
+
+
+def test_with_numba_switched_off_the_twins_take_over(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", 1)
+    assert geobis.kernels._select.__wrapped__(torch.device("cpu"), torch.float32) is reference
+
+
+def test_the_team_is_launched_from_the_cache_in_a_later_process(two_threads):
+    program = (
+        "import torch; from geobis.kernels import cpu; torch.set_num_threads(2);"
+        "cpu.row_sizes(torch.ones(999, 999));"
+        "print(len(cpu.threads._launcher(cpu.rows.row_sizes).stats.cache_hits))"
+    )
+    cpu.row_sizes(torch.ones(999, 999))
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "1"

@@ -93,8 +93,8 @@ def test_compiles_for_sm90_without_tf32(module, name, types, constants, ones):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="here Triton can launch")
 def test_where_triton_cannot_launch_the_twins_take_over():
-    with pytest.warns(RuntimeWarning, match="plain PyTorch"):
-        assert selection._select.__wrapped__("cuda", torch.float32) is reference
+    with pytest.warns(RuntimeWarning, match="plain PyTorch on cuda:1"):
+        assert selection._select.__wrapped__(torch.device("cuda", 1), torch.float32) is reference
 
 
 def in_rounds(first, second, angles, rows):

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from geobis.geometry.catalogue import GEOMETRIES
 from geobis.kernels import reference
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep, Mix
+from geobis.kernels.operands import Blend, CellStep, Mix, RowStep
 from geobis.kernels.pairs import pair_count, pair_rows
 
 SHAPES = [(1, 2, 1), (1, 7, 7), (3, 33, 17), (2, 18, 131), (1, 67, 1030)]
@@ -150,6 +151,37 @@ class Twins:
             results.append([matrices.joined() for matrices in operands])
         assert_close(*results, atol=100 * torch.finfo(like.dtype).eps, rtol=0)
         assert not torch.equal(results[0][0], stacks[0])
+
+    @pytest.mark.parametrize(("kind", "step_size"), [("none", 0.1), ("usual", 1e-3), ("each", 0.5)])
+    @pytest.mark.parametrize("shape", [(1, 3, 2), (3, 33, 17), (2, 5, 64)])
+    @pytest.mark.parametrize(
+        ("name", "retraction"),
+        [
+            ("lorentz", "exp"),
+            ("poincare", "exp"),
+            *(("sphere", r) for r in ("cayley", "exp", "qr")),
+        ],
+    )
+    def test_row_step(self, monkeypatch, kernels, like, name, retraction, shape, kind, step_size):
+        monkeypatch.setattr(reference, "CHUNK", 200)
+        space, scales = GEOMETRIES[name](), self.scales(like, *shape[:2]) + 0.5
+        stacks = [self.random(like, *shape) / (4 * shape[2]) ** 0.5 for _ in "123"]
+        stacks[0] = space.project(stacks[0].tanh())
+        stacks[1][:, 0] = stacks[2][:, 0] = 0
+        # One row's gradient is mostly normal, which takes the kernels' careful sums.
+        stacks[2][:, 1] += 9 * stacks[0][:, 1]
+        if name == "lorentz":
+            stacks[1][..., 0] = 0
+            stacks[2][:, 1, 0] -= 18 * stacks[0][:, 1, 0]
+        mixes, results = self.mixes(like, shape[0], kind), []
+        for module in (kernels, reference):
+            points, momentum, gradient = (apart(stack) for stack in stacks)
+            blend = Blend(gradient, None if kind == "none" else momentum, *mixes)
+            sizes = module.frame_sizes(space, points, gradient)
+            module.move_rows(RowStep(space, points, blend, scales, step_size, retraction))
+            results.append([points.joined(), momentum.joined(), sizes])
+            assert torch.equal(points.joined()[:, 0], stacks[0][:, 0])
+        assert_close(*results, atol=200 * torch.finfo(like.dtype).eps, rtol=0)
 
     @pytest.mark.parametrize("floor", [0.0, 0.002])
     @pytest.mark.parametrize("budget", [11, 700, 4999])

@@ -207,3 +207,83 @@ def test_the_state_follows_a_model_that_is_cast_in_a_run(optimizer, options):
     assert_close(
         train(*cast, range(3, 10)).float().state_dict(), train(*expected, range(10)).state_dict()
     )
+
+
+def without(state, *path):
+    for key in path[:-1]:
+        state = state[key]
+    del state[path[-1]]
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda s: without(s, "state"), "lacks state"),
+        (lambda s: without(s, "param_groups", 0, "lr"), "lacks lr"),
+        (lambda s: without(s, "param_groups", 0, "manifold"), "lacks manifold"),
+        (lambda s: without(s, "param_groups", 1, "planned_options"), "lacks planned_options"),
+        (lambda s: without(s, "param_groups", 0, "plans", 0, 0, "design"), "damaged.*design"),
+        (lambda s: without(s, "state", 0, "momentum"), "lacks the momentum of square.weight"),
+        (lambda s: without(s, "state", 1, "step"), "lacks the step of tall.weight"),
+        (lambda s: without(s, "state", 3, "exp_avg_sq"), "lacks the exp_avg_sq of square.bias"),
+        (lambda s: s.update(state={str(k): v for k, v in s["state"].items()}), "the state '0'"),
+        (lambda s: s.update(state=None), "damaged"),
+        (lambda s: s["state"].update({0: [1]}), "damaged"),
+        (lambda s: s["state"][0].update(step=-3), "step of square.weight is -3"),
+        (lambda s: s["state"][0].update(momentum=None), "square.weight.*momentum is no tensor"),
+        (lambda s: s["state"][0].update(pace=torch.ones(7)), r"square.weight.*pace.*\(7,\)"),
+        (lambda s: s["state"][2]["momentum"].fill_(torch.nan), "wide.weight holds a NaN"),
+        (lambda s: s["param_groups"][0]["plans"][0][0].update(cell_size=0), "is no plan"),
+        (lambda s: s["param_groups"][0].update(betas=(2, 2)), "betas=2"),
+    ],
+)
+def test_a_damaged_state_is_refused_with_nothing_changed(damage, message):
+    model, optimizer = build()
+    train(model, optimizer, range(2))
+    before, damaged = (copy.deepcopy(optimizer.state_dict()) for _ in "12")
+    damage(damaged)
+    with pytest.raises(ValueError, match=message):
+        optimizer.load_state_dict(damaged)
+    assert_identical(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_a_model_cast_up_from_half_precision_gets_its_masters(half):
+    model, optimizer = build(dtype=half)
+    train(model, optimizer, range(3))
+    masters = [optimizer.state[parameter]["master"] for parameter in model.parameters()]
+    for group in optimizer.param_groups:
+        group["lr"] = 0.0
+    train(model.float(), optimizer, [3])
+    assert_identical([parameter.detach() for parameter in model.parameters()], masters)
+    assert not any("master" in state for state in optimizer.state.values())
+
+
+def test_a_rounded_weight_cast_up_before_it_has_a_master_is_refused():
+    model, optimizer = build(dtype=torch.bfloat16)
+    with pytest.raises(ValueError, match=r"square.weight is not on.*project_"):
+        train(model.float(), optimizer, [0])
+
+
+def test_an_old_state_of_a_grouped_convolution_goes_on_as_one_matrix():
+    def start(orthogonal):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Conv1d(8, 8, 1, groups=2), nn.Conv1d(8, 8, 1))
+        return model, geobis.Adam(geobis.param_groups(model, orthogonal=orthogonal))
+
+    def go_on(model, optimizer):
+        model(torch.ones(8, 3)).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return model
+
+    old, new = start({"*.weight": {"shape": (8, -1)}}), start(["*.weight"])
+    new[0].load_state_dict(go_on(*old).state_dict())
+    saved = saved_and_loaded(old[1].state_dict())
+    with pytest.raises(ValueError, match="groups of"):
+        new[1].load_state_dict(saved)
+    for group in saved["param_groups"]:
+        group["format_version"] = 2
+    with pytest.warns(UserWarning, match="grouped convolution 0.weight"):
+        new[1].load_state_dict(saved)
+    assert_identical(go_on(*new), go_on(*old))

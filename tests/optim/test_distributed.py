@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -105,6 +106,76 @@ def check_a_distributed_checkpoint_resumes(options, dtype, folder):
     assert_identical(whole(resumed[0]), whole(original[0]))
 
 
+def check_a_full_checkpoint_resumes(options, broadcast):
+    from torch.distributed.checkpoint import state_dict as checkpoints
+
+    original, resumed = start(shard, options), start(shard, options)
+    train_on_own_half(*original, range(3))
+    full = checkpoints.StateDictOptions(full_state_dict=True, cpu_offload=broadcast)
+    weights, state = copy.deepcopy(checkpoints.get_state_dict(*original, options=full))
+    full.broadcast_from_rank0 = broadcast
+    checkpoints.set_model_state_dict(resumed[0], weights, options=full)
+    checkpoints.set_optimizer_state_dict(*resumed, state, options=full)
+    for run in (original, resumed):
+        train_on_own_half(*run, range(3, 6))
+    assert_identical(whole(resumed[0]), whole(original[0]))
+
+
+def check_zero_resumes(options):
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def zero(groups, lr, **keywords):
+        return ZeroRedundancyOptimizer(groups, geobis.Adam, lr=lr, **keywords)
+
+    replicated = torch.nn.parallel.DistributedDataParallel
+    original, resumed = (start(replicated, options, optimizer=zero) for _ in "12")
+    train_on_own_half(*original, range(3))
+    original[1].consolidate_state_dict()
+    saved = [original[1].state_dict() if distributed.get_rank() == 0 else None]
+    distributed.broadcast_object_list(saved)
+    resumed[0].load_state_dict(original[0].state_dict())
+    resumed[1].load_state_dict(copy.deepcopy(saved[0]))
+    for run in (original, resumed):
+        train_on_own_half(*run, range(3, 6))
+    assert_identical(resumed[0], original[0])
+    if options["design"] == "dense":
+        expected = train(*start(lambda model: model, options), range(6))
+        assert_close(resumed[0].module.state_dict(), expected.state_dict())
+
+
+def check_partial_gradients_are_added_up(optimizer):
+    from torch.distributed.tensor import Shard, distribute_tensor, parallel
+
+    def run(mesh):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.LayerNorm(9), torch.nn.Linear(9, 9)).double()
+        for layer in model if mesh else ():
+            parallel.parallelize_module(layer, mesh, parallel.SequenceParallel(sequence_dim=0))
+        stepper = optimizer(geobis.param_groups(model, orthogonal="1.weight"), 0.01)
+        for step in range(3):
+            inputs = batch(step, torch.float64)[0]
+            stepper.zero_grad()
+            outputs = model(distribute_tensor(inputs, mesh, [Shard(0)]) if mesh else inputs)
+            outputs.tanh().sum().backward()
+            assert not mesh or model[0].weight.grad.placements[0].is_partial()
+            stepper.step()
+        return [part.to_local() if mesh else part for part in model.parameters()]
+
+    assert_close(run(distributed.init_device_mesh("cpu", (2,))), run(None))
+
+
+def check_an_offload_that_the_group_cannot_reach_is_refused():
+    model, optimizer = start(shard, {})
+    loss_at(model, 0).backward()
+    mesh = type(model.square.weight.device_mesh)
+    with (
+        patch.object(mesh, "device_type", "cuda", create=True),
+        patch.object(distributed, "get_backend_config", lambda _: "cuda:nccl"),
+        pytest.raises(ValueError, match=r"square.weight: it is offloaded.*cpu:gloo,cuda:nccl"),
+    ):
+        optimizer.step()
+
+
 def check_one_bad_shard_stops_every_process():
     model, optimizer = start(shard, {})
     loss_at(model, 0).backward()
@@ -127,6 +198,13 @@ if __name__ == "__main__":
     check_shards_give_the_single_process_result({"design": "partition"}, geobis.SGD)
     scheduled = {"budget": "scheduled", "costs": (3.0, 1.0)}
     check_a_distributed_checkpoint_resumes(scheduled, torch.bfloat16, Path(sys.argv[1], "half"))
+    for variant in ({"design": "dense"}, {"design": "partition"}, {"design": "bernoulli"}):
+        check_zero_resumes(variant)
+        for from_the_first in (False, True):
+            check_a_full_checkpoint_resumes(variant, from_the_first)
+    for kind in (geobis.SGD, geobis.Adam):
+        check_partial_gradients_are_added_up(kind)
+    check_an_offload_that_the_group_cannot_reach_is_refused()
     check_one_bad_shard_stops_every_process()
     distributed.destroy_process_group()
     print("checked")

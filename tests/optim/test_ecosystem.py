@@ -232,3 +232,71 @@ def test_an_inherited_precision_goes_on_following_the_global_one():
     finally:
         torch.backends.fp32_precision = "none"
     assert torch.backends.cuda.matmul.fp32_precision == "none"
+
+
+@pytest.mark.parametrize("rate", [1e-3, 3e-4, 0.1, 7e-5])
+@pytest.mark.parametrize("steps", [3, 7, 10, 100])
+def test_a_linear_decay_may_end_a_rounding_error_below_zero(rate, steps):
+    weight = nn.Parameter(torch.eye(3))
+    optimizer = geobis.Adam([weight], rate)
+    scheduler = lr_scheduler.LinearLR(optimizer, end_factor=0, total_iters=steps)
+    weight.grad = torch.randn(3, 3)
+    for _ in range(steps):
+        optimizer.step()
+        scheduler.step()
+    before = weight.detach().clone()
+    optimizer.step()
+    assert_close(weight.detach(), before, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize("optimizer", [geobis.SGD, geobis.Adam])
+def test_the_keys_that_schedulers_write_are_no_typos(optimizer):
+    _, first = build(optimizer)
+    lr_scheduler.OneCycleLR(first, 0.1, 10)
+    torch.optim.swa_utils.SWALR(first, 0.01)
+    assert optimizer(first.param_groups).param_groups[0]["max_momentum"] == 0.95
+
+
+def test_lazy_meta_and_inference_parameters_may_be_free():
+    with torch.inference_mode():
+        frozen = nn.Linear(9, 9).requires_grad_(False)
+    model = nn.Sequential(frozen, nn.Linear(9, 4), nn.LazyLinear(1))
+    model.unused = nn.Linear(3, 3, device="meta")
+    groups = geobis.param_groups(model, orthogonal=["1.weight", "unused.weight"])
+    del model.unused
+    optimizer = geobis.Adam(groups)
+    optimizer.load_state_dict(optimizer.state_dict())
+    train(model, optimizer, range(2))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert optimizer.state[model[2].weight]["exp_avg"].shape == (1, 4)
+    with pytest.raises(ValueError, match=r"weight is lazy.*forward pass"):
+        geobis.param_groups(nn.LazyLinear(3), orthogonal="weight")
+
+
+def test_a_model_built_on_the_meta_device_is_checked_once_it_has_values():
+    with torch.device("meta"):
+        model = Network()
+        optimizer = geobis.Adam(geobis.param_groups(model, orthogonal=PATTERNS))
+    expected = build(lr=1e-3)
+    for parameter, values in zip(model.parameters(), expected[0].parameters(), strict=True):
+        torch.utils.swap_tensors(parameter, nn.Parameter(values.detach().clone()))
+    assert_identical(train(model, optimizer, range(2)), train(*expected, range(2)))
+
+
+def test_a_step_in_inference_mode_leaves_state_that_later_steps_can_write():
+    model, optimizer = build()
+    loss_at(model, 0).backward()
+    with torch.inference_mode():
+        optimizer.step()
+    assert_identical(train(model, optimizer, [1, 2]), plain_run("auto"))
+
+
+@pytest.mark.parametrize("size", [0.0, 1e-30, 1.0])
+@pytest.mark.parametrize(
+    "manifold", ["orthogonal", "isospectral", "grassmann", "sphere", "euclidean"]
+)
+def test_an_eps_below_the_range_of_float32_gives_bounded_steps(manifold, size):
+    start, gradients = orthonormal(4, 6).float(), size * torch.randn(3, 4, 6)
+    gradients[:, 0] = 0
+    end = after(start, gradients, geobis.Adam, eps=1e-50, manifold=manifold)
+    assert (end - start).abs().max() < 0.02

@@ -16,6 +16,22 @@ from torch import nn
 
 import geobis
 
+DESIGNS = "auto dense partition matching weighted-partition uniform bernoulli pivotal sampford dpp"
+# Tall weights, for which anything over pairs of rows is out of proportion.
+GROWING = [
+    *({"design": design} for design in DESIGNS.split()),
+    *(
+        {"design": design, "manifold": "isospectral", "side": "output"}
+        for design in DESIGNS.split()
+    ),
+    {"design": "uniform", "blocks": "givens"},
+    {"design": "partition", "statistics": True},
+    {"statistics": True},
+    {"block_size": 10**9},
+    {"block_size": 10**9, "manifold": "sphere"},
+    {"design": "pivotal", "manifold": "sphere"},
+]
+
 
 def extra_bytes(action):
     def resident(field):
@@ -30,9 +46,20 @@ def extra_bytes(action):
 
 
 def copies_in_a_step(shape, optimizer=geobis.Adam, **options):
-    weight = nn.Parameter(torch.eye(*shape))
+    start = torch.randn(shape) / shape[1] if "manifold" in options else torch.eye(*shape)
+    weight = nn.Parameter(
+        geobis.project_(start, options["manifold"]) if "manifold" in options else start
+    )
     weight.grad = torch.randn(shape)
     return extra_bytes(optimizer([weight], **options).step) / weight.nbytes
+
+
+def copies_or_refusal(shape, options):
+    try:
+        budget = {"budget": 8} if options.get("design") == "dpp" else {}
+        return copies_in_a_step(shape, lr=1e-9, **options, **budget)
+    except ValueError as error:
+        return str(error)
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +80,21 @@ def test_a_step_forms_no_generator_and_copies_only_a_wide_weight(copies):
     assert copies["thin"] < 8
 
 
+@pytest.mark.parametrize("manifold", ["sphere", "lorentz", "poincare"])
+def test_a_dense_step_makes_no_copy_of_a_table(copies, manifold):
+    assert copies[manifold] < 0.5
+
+
+@pytest.mark.parametrize("options", GROWING, ids=str)
+def test_at_ten_times_the_size_memory_grows_with_the_weight_or_is_refused(copies, options):
+    small, large = copies[str(options)]
+    if isinstance(large, str):
+        assert "array" in large
+        assert "Use design=" in large
+    else:
+        assert large < max(1.5 * small, 3)
+
+
 def test_the_default_keeps_half_of_adams_state():
     weight = nn.Parameter(torch.eye(200))
     optimizer = geobis.Adam([weight])
@@ -71,4 +113,8 @@ if __name__ == "__main__":
         "wide": copies_in_a_step((512, 2048)),
         "thin": copies_in_a_step((32768, 32)),
     }
+    for manifold in ("sphere", "lorentz", "poincare"):
+        found[manifold] = copies_in_a_step((100_000, 32), manifold=manifold)
+    for options in GROWING:
+        found[str(options)] = [copies_or_refusal((rows, 32), options) for rows in (3000, 30_000)]
     print(json.dumps(found))

@@ -53,3 +53,15 @@ def test_untouched_rows_keep_their_bits_whatever_their_momentum(manifold, option
     step(embedding, optimizer, [2, 5, 6])
     assert (embedding.weight != before).any(1).nonzero().flatten().tolist() == [2, 5, 6]
     assert geobis.constraint_error(embedding.weight, manifold) < 1e-6
+
+
+@pytest.mark.usefixtures("each_backend")
+@pytest.mark.parametrize("manifold", ["lorentz", "poincare"])
+def test_in_float64_a_row_travels_past_where_float32_ends(manifold):
+    weight = nn.Parameter(geobis.project_(torch.zeros(1, 3).double(), manifold))
+    optimizer = geobis.Adam([weight], 3**-0.5, (0, 0), 1e-100, manifold=manifold)
+    for _ in range(22):
+        weight.grad = torch.tensor([[0, -1.0, 0]]).double()
+        optimizer.step()
+    distance = weight[0, 1].asinh() if manifold == "lorentz" else 2 * weight[0, 1].atanh()
+    assert distance.item() == pytest.approx(22, abs=1e-4)

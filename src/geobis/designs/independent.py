@@ -28,7 +28,7 @@ def draw_bernoulli(population: Population, allowance: Allowance, stream: Stream)
     expected = population.matrices * allowance.budget if padded else None
     indices = kernels.draw_independently(scores, level, floor, stream.key(), expected)
     matrix = indices // population.count
-    probabilities = reference.fill(scores.take(indices), level[matrix], floor[matrix])
+    probabilities = reference.fill(scores.flatten()[indices], level[matrix], floor[matrix])
     if padded:
         return Sample(indices.clamp(min=0), probabilities.masked_fill(indices < 0, math.inf))
     return Sample(indices, probabilities)

@@ -70,8 +70,8 @@ def draw_pivotal(population: Population, allowance: Allowance, stream: Stream) -
     if population.clustered:
         order = visiting_order(population)
         places = _duel(probabilities.gather(1, order), allowance.budget, uniform)
-        indices = places - places % population.count + order.take(places)
+        indices = places - places % population.count + order.flatten()[places]
     else:
         indices = _duel(probabilities, allowance.budget, uniform)
     indices = indices.sort().values
-    return Sample(indices, probabilities.take(indices))
+    return Sample(indices, probabilities.flatten()[indices])

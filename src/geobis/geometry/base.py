@@ -12,7 +12,6 @@ Rotations carry the momentum along with the point, and the other moves project i
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -32,21 +31,6 @@ class Direction(NamedTuple):
     scales: Tensor | None = None
     #: Smoothed sizes of the rows that are followed, if blocks are to be scored by proxy.
     proxy_sizes: Tensor | None = None
-
-
-def project_carried(blend: Blend, project: Callable[..., Tensor]) -> Tensor:
-    """Settle the blend, project what it carries in place, and return what it follows."""
-    followed = blend.settle()
-    for matrices in blend.carried:
-        project(matrices.joined(), out=matrices.joined())
-    return followed
-
-
-def followed_tangent(blend: Blend, project: Callable[..., Tensor]) -> Tensor:
-    """The same, but return the tangent part of what is followed, in memory of its own."""
-    followed = project_carried(blend, project)
-    projected = any(followed.is_set_to(matrices.joined()) for matrices in blend.carried)
-    return followed.clone() if projected else project(followed)
 
 
 class Split(NamedTuple):
@@ -76,8 +60,11 @@ class Blocks(ABC):
     #: Whether `move` ignores blocks with a step size of zero, even repeated ones.
     takes_padding = False
 
-    def __init__(self, points: Matrices, split: Split) -> None:
-        self.points, self.like, self.split = points, points.like, split
+    def __init__(self, points: Matrices, blend: Blend, split: Split) -> None:
+        self.points, self.like, self.blend = points, points.like, blend
+        # A block larger than the matrix is the whole of it, and must not be padded to its size.
+        longest = points.columns if split.kind == "columns" else points.rows
+        self.split = split._replace(block_size=longest) if split.block_size > longest else split
         self.matrices, self.rows = points.count, points.rows
         self.count = split.count_blocks(points.rows, points.columns)
 
@@ -85,6 +72,10 @@ class Blocks(ABC):
     def point(self) -> Tensor:
         """The points as one tensor."""
         return self.points.joined()
+
+    def settle(self) -> Tensor:
+        """Update the momentum now if no move has, and return what is followed, unscaled."""
+        return self.blend.settle()
 
     @abstractmethod
     def norms(self) -> Tensor:
@@ -150,17 +141,17 @@ class Geometry(ABC):
     def correct(self, point: Tensor) -> None:  # noqa: B027
         """Remove the drift of a point that is near the manifold, in place."""
 
-    def coordinates(self, points: Matrices, gradient: Matrices) -> Matrices:
-        """The Euclidean gradient, in the form in which it can be averaged over steps."""
-        return gradient
-
     @abstractmethod
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
-        """The size of an entry of some coordinates, judged by their tangent part alone.
+        """The size of an entry of a momentum, judged by its tangent part alone.
 
         It is about σ for noise of deviation σ, and has the shape (count, rows) or (count, 1). An
         estimate may vary with `step`, so that its errors average out.
         """
+
+    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: int) -> Tensor:
+        """The same for a Euclidean gradient, which differs where momenta are held in a frame."""
+        return self.tangent_sizes(points, gradient, step)
 
     @abstractmethod
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:

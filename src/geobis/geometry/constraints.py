@@ -8,8 +8,9 @@ from torch import Tensor
 
 from geobis.geometry.base import Geometry
 from geobis.geometry.catalogue import GEOMETRIES, build_geometry
-from geobis.geometry.layout import HALF_TYPES, Layout, matrix_shape
+from geobis.geometry.layout import FLATTENED, HALF_TYPES, Layout, is_flattened, matrix_shape
 from geobis.kernels.precision import full_precision
+from geobis.kernels.reference import CHUNK
 
 MANIFOLDS = (*GEOMETRIES, "euclidean")
 
@@ -19,6 +20,14 @@ def locate(tensor: Tensor, options: Mapping[str, Any]) -> tuple[Geometry, Layout
     manifold = options["manifold"]
     if manifold not in MANIFOLDS:
         raise ValueError(f"manifold={manifold!r} is unknown. Use one of {list(MANIFOLDS)}.")
+    if is_flattened(tensor):
+        raise ValueError(FLATTENED)
+    if torch.nn.parameter.is_lazy(tensor):
+        raise ValueError("it is lazy, and has no shape yet. Run one forward pass first.")
+    if tensor.layout is not torch.strided:
+        raise ValueError(
+            f"a tensor of layout {tensor.layout} cannot be constrained. Make it dense."
+        )
     geometry = build_geometry(options)
     if tensor.dtype not in geometry.dtypes:
         raise ValueError(
@@ -29,13 +38,42 @@ def locate(tensor: Tensor, options: Mapping[str, Any]) -> tuple[Geometry, Layout
     return geometry, Layout(count, rows, columns, geometry.orientations(rows, columns)[0])
 
 
-def is_on_manifold(tensor: Tensor, manifold: str, shape: Sequence[int] | None) -> bool:
-    """Whether the tensor is as near as a careful construction in its type leaves it."""
-    tolerance = 2 * torch.finfo(tensor.dtype).eps if tensor.dtype in HALF_TYPES else 1e-4
-    return constraint_error(tensor, manifold, shape) <= tolerance
+def _padding(matrices: Tensor) -> Tensor:
+    """Marks a table's only row of zeros, as an embedding's padding row is. It gets no gradient."""
+    empty = ~matrices.any(2, keepdim=True)
+    return empty & (empty.sum() == 1) & (empty.numel() > 1)
+
+
+def project_but_padding(geometry: Geometry, matrices: Tensor) -> Tensor:
+    """The nearest points on the manifold, but for a padding row."""
+    projected = geometry.project(matrices)
+    return projected.masked_fill(_padding(matrices), 0) if geometry.rowwise else projected
 
 
 @torch.no_grad()
+def _error(tensor: Tensor, manifold: str, shape: Sequence[int] | None, padded: bool) -> float:
+    if manifold == "euclidean":
+        return 0.0
+    geometry, layout = locate(tensor, {"manifold": manifold, "shape": shape})
+    with full_precision():
+        matrices = layout.read(tensor)
+        if not geometry.rowwise:
+            return float(geometry.error(matrices))
+        rows = matrices.flatten(0, 1)
+        if padded and (padding := _padding(matrices).flatten()).any():
+            rows = rows[~padding]
+        chunks = rows.split(max(CHUNK // layout.columns, 1))
+        return float(torch.stack([geometry.error(chunk) for chunk in chunks]).max())
+
+
+def is_on_manifold(
+    tensor: Tensor, manifold: str, shape: Sequence[int] | None, padded: bool = True
+) -> bool:
+    """Whether the tensor is as near as a careful construction in its type leaves it."""
+    tolerance = 2 * torch.finfo(tensor.dtype).eps if tensor.dtype in HALF_TYPES else 1e-4
+    return _error(tensor, manifold, shape, padded) <= tolerance
+
+
 def constraint_error(
     tensor: Tensor, manifold: str = "orthogonal", shape: Sequence[int] | None = None
 ) -> float:
@@ -44,6 +82,9 @@ def constraint_error(
     For `"orthogonal"` and `"grassmann"` it is the largest entry of |XᵀX − I|, and for `"sphere"`
     the largest |‖x‖² − 1|. For `"lorentz"` it is the largest |⟨x, x⟩ + 1| / x₀², and for
     `"poincare"` the largest ‖x‖² that is not below 1. For the other manifolds it is 0.
+
+    It measures the matrix, not the layer. A convolution with orthonormal filters can stretch its
+    input by as much as its kernel's size, unless the stride equals that size.
 
     Args:
         tensor: The weight.
@@ -54,11 +95,7 @@ def constraint_error(
         >>> constraint_error(2 * torch.eye(3))
         3.0
     """
-    if manifold == "euclidean":
-        return 0.0
-    geometry, layout = locate(tensor, {"manifold": manifold, "shape": shape})
-    with full_precision(tensor.device.type):
-        return float(geometry.error(layout.read(tensor)))
+    return _error(tensor, manifold, shape, padded=False)
 
 
 @torch.no_grad()
@@ -84,7 +121,7 @@ def project_(
     matrices = layout.read(tensor)
     if not matrices.isfinite().all():
         raise ValueError("tensor holds a NaN or an infinity. Initialise it before projecting.")
-    with full_precision(tensor.device.type):
+    with full_precision():
         layout.write(tensor, geometry.project(matrices))
-    torch.autograd.graph.increment_version(tensor)
+        torch.autograd.graph.increment_version(tensor)
     return tensor

@@ -15,7 +15,10 @@ from geobis.geometry.base import Blocks, Direction, Geometry, Split
 from geobis.geometry.stiefel import grouped
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, widen
+from geobis.kernels.operands import RowStep, widen
+
+# Far past any useful step, and short enough that its square cannot overflow.
+LONGEST_TURN = 1e15
 
 
 def row_norms(rows: Tensor) -> Tensor:
@@ -29,54 +32,86 @@ def dot(left: Tensor, right: Tensor) -> Tensor:
 
 
 class Product(Geometry):
-    """A manifold of vectors, repeated for each row."""
+    """A manifold of vectors, repeated for each row. It is a `RowSpace` for the kernels."""
 
     block_kinds = ("factors",)
     rowwise = True
 
-    def coordinates(self, points: Matrices, gradient: Matrices) -> Matrices:
-        return Matrices.of(self.in_frame(points.joined(), gradient.joined()))
+    @property
+    def name(self) -> str:
+        """Its class's own, so that no kernel takes a subclass for the space that it knows."""
+        return type(self).__name__.lower()
 
-    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
-        return vectors.row_sizes
+    def limits(self, dtype: torch.dtype) -> tuple[float, float]:
+        """The longest step, and the bound on a row's norm."""
+        return LONGEST_TURN, math.inf
 
     @abstractmethod
     def in_frame(self, point: Tensor, gradient: Tensor) -> Tensor:
         """The Riemannian gradient's coordinates."""
 
-    def tangent(self, point: Tensor, blend: Blend) -> Tensor:
-        """What the blend follows, in the frame at this point."""
-        return blend.settle()
+    def tangent(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        """The part of some averaged coordinates that is tangent now."""
+        return coordinates
 
     @abstractmethod
     def travel(self, point: Tensor, heading: Tensor, distance: Tensor, retraction: str) -> Tensor:
-        """Where each row arrives, from its unit heading in frame coordinates."""
+        """Where each row arrives from its unit heading, before it is projected."""
+
+    def descend(
+        self, point: Tensor, tangent: Tensor, step_sizes: float | Tensor, retraction: str
+    ) -> Tensor:
+        """Where each row arrives along −step_sizes·tangent."""
+        lengths = row_norms(widen(tangent))
+        heading = tangent / -lengths.clamp(min=torch.finfo(lengths.dtype).tiny)
+        distance = (lengths * step_sizes).clamp(max=self.limits(point.dtype)[0])
+        arrived = self.travel(widen(point), heading, distance, retraction).to(point.dtype)
+        # A row with nothing to follow keeps its bits.
+        return torch.where(lengths > 0, self.project(arrived), point)
+
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+        return vectors.row_sizes
+
+    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: int) -> Tensor:
+        return backend(points.like).frame_sizes(self, points, gradient)
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
-        tangent = self.tangent(points.joined(), direction.blend)
-        if direction.scales is not None:
-            tangent = tangent / direction.scales[..., None]
-        return Factors(self, points, tangent, split)
+        return Factors(self, points, direction, split)
 
 
 class Factors(Blocks):
     """Each block is a group of rows. Different rows are orthogonal."""
 
-    def __init__(self, geometry: Product, points: Matrices, tangent: Tensor, split: Split) -> None:
-        super().__init__(points, split)
-        self.geometry, self.tangent = geometry, tangent
+    def __init__(
+        self, geometry: Product, points: Matrices, direction: Direction, split: Split
+    ) -> None:
+        super().__init__(points, direction.blend, split)
+        self.geometry, scales = geometry, direction.scales
+        self.scales = self.like.new_ones(points.shape[:2]) if scales is None else scales
 
     @cached_property
-    def _lengths(self) -> Tensor:
-        return row_norms(self.tangent)
+    def _followed(self) -> Tensor:
+        geometry, point, blend = self.geometry, self.point, self.blend
+        blend.gradient = Matrices.of(geometry.in_frame(point, blend.gradient.joined()))
+        for matrices in blend.carried:
+            matrices.joined().copy_(geometry.tangent(point, matrices.joined()))
+        return blend.settle()
+
+    def settle(self) -> Tensor:
+        return self._followed
 
     def norms(self) -> Tensor:
+        lengths = row_norms(self._followed)[..., 0] / self.scales
         if self.split.block_size == 1:
-            return self._lengths[..., 0]
-        return row_norms(grouped(self._lengths[..., 0], self.split.block_size, 1))[..., 0]
+            return lengths
+        return row_norms(grouped(lengths, self.split.block_size, 1))[..., 0]
 
     def move_all(self, step_size: float) -> None:
-        self._move_rows(slice(None), step_size)
+        if "_followed" in self.__dict__:
+            self._move_rows(slice(None), step_size)
+            return
+        step = self.geometry, self.points, self.blend, self.scales, step_size
+        backend(self.like).move_rows(RowStep(*step, self.split.retraction))
 
     def move(self, indices: Tensor, step_sizes: Tensor) -> None:
         size = self.split.block_size
@@ -87,10 +122,5 @@ class Factors(Blocks):
 
     def _move_rows(self, rows: Tensor | slice, step_sizes: float | Tensor) -> None:
         table = self.point.flatten(0, 1)
-        point, lengths = widen(table[rows]), widen(self._lengths.flatten(0, 1)[rows])
-        heading = self.tangent.flatten(0, 1)[rows] / -lengths.clamp(
-            min=torch.finfo(lengths.dtype).tiny
-        )
-        arrived = self.geometry.travel(point, heading, lengths * step_sizes, self.split.retraction)
-        # A row with nothing to follow keeps its bits.
-        table[rows] = torch.where(lengths > 0, arrived, point).to(table.dtype)
+        tangent = self._followed.flatten(0, 1)[rows] / self.scales.flatten()[rows, None]
+        table[rows] = self.geometry.descend(table[rows], tangent, step_sizes, self.split.retraction)

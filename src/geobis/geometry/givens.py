@@ -38,8 +38,8 @@ class Givens(Blocks):
         self, points: Matrices, direction: Direction, split: Split, unit_rows: bool = False
     ) -> None:
         """A caller that knows the points' rows to have length 1 spares a pass by saying so."""
-        super().__init__(points, split)
-        self.blend, scales, self.proxy_sizes = direction
+        super().__init__(points, direction.blend, split)
+        _, scales, self.proxy_sizes = direction
         self.scales = self._for_each_row(math.sqrt(2)) if scales is None else scales
         self.kernels, self._unit_rows = backend(self.like), unit_rows
 
@@ -86,17 +86,17 @@ class Givens(Blocks):
         """Ω at these pairs of rows: read off the product if it exists, else two dot products."""
         if "_product" in self.__dict__:
             shift = first // self.rows * self.rows
-            forward = self._product.take(first * self.rows + second - shift)
-            differences = forward - self._product.take(second * self.rows + first - shift)
+            forward = self._product.flatten()[first * self.rows + second - shift]
+            differences = forward - self._product.flatten()[second * self.rows + first - shift]
         else:
             differences = self.kernels.pair_products(self.blend.settle(), self.point, first, second)
-        return differences / self.scales.take(first).hypot_(self.scales.take(second))
+        return differences / self.scales.flatten()[first].hypot_(self.scales.flatten()[second])
 
     def cosines(self, left: Tensor, right: Tensor) -> Tensor:
         # Blocks overlap when they share a row and their other rows are not orthogonal.
         def ends(indices: Tensor) -> tuple[Tensor, Tensor]:
             first, second = pair_rows(indices.flatten(), self.rows)
-            norms = self._row_norms.take(first).hypot(self._row_norms.take(second))
+            norms = self._row_norms.flatten()[first].hypot(self._row_norms.flatten()[second])
             sign = self._entries(first, second).sign() / norms.clamp(min=1e-30)
             rows = self.point.flatten(0, 1)
             moves = torch.stack([rows[second], -rows[first]], 1) * sign[:, None, None]

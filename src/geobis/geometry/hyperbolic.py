@@ -1,5 +1,7 @@
 """Rows in hyperbolic space of curvature −1, in two models. Both move along geodesics."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -8,9 +10,9 @@ from geobis.kernels.operands import widen
 
 # No row travels further than this in one step, where cosh is already 11,000.
 LONGEST_STEP = 10.0
-# Further out than these bounds, float32 can no longer tell a point from infinity.
-LARGEST_COORDINATE = 1e7
-LARGEST_RADIUS = 1 - 1e-6
+# Further out than these bounds, a type can no longer tell a point from infinity.
+LARGEST_COORDINATE = {torch.float32: 1e7, torch.float64: 1e15}
+LARGEST_RADIUS = {torch.float32: 1 - 1e-6, torch.float64: 1 - 1e-12}
 
 
 def _within(rows: Tensor, radius: float) -> Tensor:
@@ -20,6 +22,10 @@ def _within(rows: Tensor, radius: float) -> Tensor:
 class _Hyperbolic(Product):
     retractions = ("exp",)
     dtypes = (torch.float32, torch.float64)
+    bounds: ClassVar[dict[torch.dtype, float]]
+
+    def limits(self, dtype: torch.dtype) -> tuple[float, float]:
+        return LONGEST_STEP, self.bounds[dtype]
 
 
 class Lorentz(_Hyperbolic):
@@ -28,11 +34,13 @@ class Lorentz(_Hyperbolic):
     The frame at x is the origin's, carried along the geodesic. Coordinate 0 is always zero.
     """
 
+    bounds = LARGEST_COORDINATE
+
     def project(self, matrices: Tensor) -> Tensor:
         # The customary projection: keep the space coordinates, and solve for time.
         space = matrices.clone()
         space[..., 0] = 0
-        space = _within(space, LARGEST_COORDINATE)
+        space = _within(space, self.bounds[space.dtype])
         space[..., :1] = (1 + dot(space, space)).sqrt()
         return space
 
@@ -52,16 +60,17 @@ class Lorentz(_Hyperbolic):
         return result.to(point.dtype)
 
     def travel(self, point: Tensor, heading: Tensor, distance: Tensor, retraction: str) -> Tensor:
-        distance = distance.clamp(max=LONGEST_STEP)
         velocity = heading + point * dot(point, heading) / (1 + point[..., :1])
-        return self.project(point * distance.cosh() + velocity * distance.sinh())
+        return point * distance.cosh() + velocity * distance.sinh()
 
 
 class Poincare(_Hyperbolic):
     """The open unit ball with metric λ² = (2 / (1 − ‖x‖²))². Its frame is the axes over λ."""
 
+    bounds = LARGEST_RADIUS
+
     def project(self, matrices: Tensor) -> Tensor:
-        return _within(widen(matrices), LARGEST_RADIUS).to(matrices.dtype)
+        return _within(widen(matrices), self.bounds[matrices.dtype]).to(matrices.dtype)
 
     def error(self, matrices: Tensor) -> Tensor:
         # The rim itself is infinitely far away, so the error jumps there.
@@ -72,7 +81,7 @@ class Poincare(_Hyperbolic):
         return gradient * ((1 - dot(widen(point), widen(point))) / 2).to(point.dtype)
 
     def travel(self, point: Tensor, heading: Tensor, distance: Tensor, retraction: str) -> Tensor:
-        shift = heading * (distance.clamp(max=LONGEST_STEP) / 2).tanh()
+        shift = heading * (distance / 2).tanh()
         # Möbius addition.
         cross, own, other = 1 + 2 * dot(point, shift), dot(point, point), dot(shift, shift)
-        return self.project(((cross + other) * point + (1 - own) * shift) / (cross + own * other))
+        return ((cross + other) * point + (1 - own) * shift) / (cross + own * other)

@@ -2,15 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from geobis.kernels import backend
-from geobis.kernels.matrices import Matrices, is_plain
+from geobis.kernels.matrices import Matrices, is_plain, is_wrapper
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+FLATTENED = (
+    "FSDP1 and DeepSpeed flatten parameters, and a flat shard has no matrix to constrain. "
+    "Use FSDP2 (fully_shard), DistributedDataParallel or ZeroRedundancyOptimizer."
+)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -21,6 +26,22 @@ def is_sharded(tensor: Tensor) -> bool:
 def local_part(tensor: Any) -> Tensor:
     """The part of a tensor that this process holds."""
     return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def is_flattened(tensor: Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed has marked this as a piece of a flat buffer."""
+    return any(hasattr(tensor, mark) for mark in ("_is_flat_param", "_fsdp_flattened", "ds_id"))
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor, or a wrapper's entries in memory of their own."""
+    if not is_wrapper(tensor):
+        return tensor
+    copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    with suppress(RuntimeError, TypeError, ValueError, AssertionError):
+        if not is_wrapper(copy) and copy.copy_(tensor.detach()) is not NotImplemented:
+            return copy
+    raise ValueError(f"a {type(tensor).__name__} has no entries to read. Give a plain tensor.")
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:
@@ -43,7 +64,9 @@ def matrix_shape(
         if len(sizes) < least or not entries:
             raise ValueError(
                 f"a tensor of shape {sizes} is not a matrix. Leave it unconstrained with "
-                "geobis.param_groups or manifold='euclidean', or give shape to view it as one."
+                "geobis.param_groups or manifold='euclidean', or give shape to view it as one. "
+                + FLATTENED
+                * (len(sizes) == 1)
             )
         shape = sizes
     try:
@@ -74,7 +97,7 @@ class Layout(NamedTuple):
 
     def read(self, tensor: Any) -> Tensor:
         """The contiguous matrices, in the working type: a view if that is possible, else a copy."""
-        whole = tensor.full_tensor() if is_sharded(tensor) else tensor
+        whole = unwrapped(tensor.full_tensor() if is_sharded(tensor) else tensor)
         matrices = whole.detach().reshape(self[:3]).resolve_conj().resolve_neg()
         matrices = matrices.to(working_type(whole.dtype))
         if self.transposed:
@@ -94,7 +117,7 @@ class Layout(NamedTuple):
             whole = self.restore(matrices, tensor.shape).to(tensor.dtype).contiguous()
             mesh, placements = tensor.device_mesh, tensor.placements
             tensor.copy_(distribute_tensor(whole, mesh, placements, src_data_rank=None))
-        elif matrices.data_ptr() == tensor.data_ptr():
+        elif not is_wrapper(tensor) and matrices.data_ptr() == tensor.data_ptr():
             return
         elif self.transposed and is_plain(tensor, matrices.dtype):
             self.scatter([tensor], Matrices.of(matrices.contiguous()))
@@ -137,4 +160,6 @@ class Layout(NamedTuple):
         dtype = working_type(tensor.dtype)
         if is_sharded(tensor):
             return torch.zeros_like(tensor, dtype=dtype)
-        return self.restore(tensor.new_zeros(self.oriented, dtype=dtype), tensor.shape)
+        return self.restore(
+            torch.zeros(self.oriented, dtype=dtype, device=tensor.device), tensor.shape
+        )

@@ -2,22 +2,20 @@
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import (
-    Blocks,
-    Direction,
-    Geometry,
-    Split,
-    followed_tangent,
-    project_carried,
-)
+from geobis.geometry.base import Blocks, Direction, Geometry, Split
 from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
-from geobis.geometry.stiefel import PROJECTED_BLOCKS, matrix_sizes, project_tangent
+from geobis.geometry.stiefel import (
+    PROJECTED_BLOCKS,
+    followed_tangent,
+    matrix_sizes,
+    project_momentum,
+    project_tangent,
+)
 from geobis.kernels import backend, reference
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.rotations import polar_factor
@@ -78,7 +76,7 @@ class Orthogonal(Geometry):
         direction = direction._replace(scales=scales)
         if split.kind in PROJECTED_BLOCKS:
             tangent = self._tangent(points.joined(), direction)
-            return PROJECTED_BLOCKS[split.kind](points, tangent, split, horizontal=False)
+            return PROJECTED_BLOCKS[split.kind](points, blend, tangent, split, horizontal=False)
         if scales is None and rows > columns:
             # Rotating rows by skew(GXᴴ) would halve the part of ξ outside the span of X.
             point, followed = points.joined(), blend.settle()
@@ -88,10 +86,9 @@ class Orthogonal(Geometry):
 
     def _tangent(self, point: Tensor, direction: Direction) -> Tensor:
         """ΩX, without Ω unless the matrix is square."""
-        project = partial(project_tangent, point, horizontal=False)
         if direction.scales is None:
-            return followed_tangent(direction.blend, project)
-        followed = project_carried(direction.blend, project)
+            return followed_tangent(point, direction.blend, horizontal=False)
+        followed = project_momentum(point, direction.blend, horizontal=False)
         if point.shape[1] == point.shape[2]:
             return reference.generators(followed @ point.mH, direction.scales) @ point
         tangent = torch.baddbmm(followed, point, followed.mH @ point, alpha=-1)
@@ -110,8 +107,7 @@ class Grassmann(Orthogonal):
         return matrix_sizes(backend(tangent).row_sizes(tangent)) / math.sqrt(share)
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
-        project = partial(project_tangent, points.joined(), horizontal=True)
-        tangent = followed_tangent(direction.blend, project)
+        tangent = followed_tangent(points.joined(), direction.blend, horizontal=True)
         if direction.scales is not None:
             tangent /= direction.scales[..., None]
-        return PROJECTED_BLOCKS[split.kind](points, tangent, split, horizontal=True)
+        return PROJECTED_BLOCKS[split.kind](points, direction.blend, tangent, split, True)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from geobis.kernels.operands import widen
-from geobis.kernels.rotations import identity_like, orthonormal_factor, polar_factor
+from geobis.kernels.rotations import exponential, identity_like, orthonormal_factor, polar_factor
 
 # With its rows this near to the identity's, a Gram matrix has a condition number below 7.
 CHOLESKY_REACH = 0.75
@@ -38,8 +38,8 @@ def _exponential(point: Tensor, tangent: Tensor) -> Tensor:
     size = torch.linalg.matrix_norm(tangent, keepdim=True).clamp(min=1)
     upper = torch.cat([along, -(tangent.mH @ tangent) / size], -1)
     lower = torch.cat([identity_like(point) * size, along], -1)
-    flow = torch.linalg.matrix_exp(torch.cat([upper, lower], -2))[..., :columns]
-    return torch.cat([point, tangent / size], -1) @ (flow @ torch.linalg.matrix_exp(-along))
+    flow = exponential(torch.cat([upper, lower], -2))[..., :columns]
+    return torch.cat([point, tangent / size], -1) @ (flow @ exponential(-along))
 
 
 def _qr(point: Tensor, tangent: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _qr(point: Tensor, tangent: Tensor) -> Tensor:
         return orthonormal_factor(moved.baddbmm_(point, along + along.mH, alpha=-0.5))
     triangle = torch.linalg.cholesky_ex(gram, upper=True).L
     change = torch.linalg.solve_triangular(triangle, identity - triangle, upper=True)
-    return point.copy_(moved).baddbmm_(moved, change)
+    return torch.baddbmm(moved, moved, change, out=point)
 
 
 RETRACTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {

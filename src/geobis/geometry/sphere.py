@@ -1,13 +1,9 @@
 """Rows of unit length."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import followed_tangent
 from geobis.geometry.factors import Product, dot, row_norms
-from geobis.kernels.operands import Blend, widen
 from geobis.kernels.rotations import ANGLES
 
 
@@ -23,12 +19,12 @@ class Sphere(Product):
     def error(self, matrices: Tensor) -> Tensor:
         return (dot(matrices, matrices) - 1).abs().max()
 
-    def in_frame(self, point: Tensor, gradient: Tensor, out: Tensor | None = None) -> Tensor:
-        return torch.addcmul(gradient, point, dot(point, gradient), value=-1, out=out)
+    def in_frame(self, point: Tensor, gradient: Tensor) -> Tensor:
+        return torch.addcmul(gradient, point, dot(point, gradient), value=-1)
 
-    def tangent(self, point: Tensor, blend: Blend) -> Tensor:
-        return followed_tangent(blend, partial(self.in_frame, point))
+    def tangent(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        return self.in_frame(point, coordinates)
 
     def travel(self, point: Tensor, heading: Tensor, distance: Tensor, retraction: str) -> Tensor:
         angle = ANGLES[retraction](distance)
-        return self.project(widen(point * angle.cos() + heading * angle.sin()))
+        return point * angle.cos() + heading * angle.sin()

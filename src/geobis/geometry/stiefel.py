@@ -15,7 +15,7 @@ from geobis.geometry.base import Blocks, Split
 from geobis.geometry.retractions import RETRACTIONS
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, precise, widen
+from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, Blend, precise, widen
 
 
 def matrix_sizes(row_sizes: Tensor) -> Tensor:
@@ -44,11 +44,28 @@ def project_tangent(
     return torch.baddbmm(vectors, point, removed, alpha=-1, out=out)
 
 
+def project_momentum(point: Tensor, blend: Blend, horizontal: bool) -> Tensor:
+    """Settle the blend, project what it carries in place, and return what it follows."""
+    followed = blend.settle()
+    for matrices in blend.carried:
+        project_tangent(point, matrices.joined(), horizontal, out=matrices.joined())
+    return followed
+
+
+def followed_tangent(point: Tensor, blend: Blend, horizontal: bool) -> Tensor:
+    """The same, but return the tangent part of what is followed, in memory of its own."""
+    followed = project_momentum(point, blend, horizontal)
+    projected = any(followed.data_ptr() == each.like.data_ptr() for each in blend.carried)
+    return followed.clone() if projected else project_tangent(point, followed, horizontal)
+
+
 class _Projected(Blocks):
     clustered = True
 
-    def __init__(self, points: Matrices, tangent: Tensor, split: Split, horizontal: bool) -> None:
-        super().__init__(points, split)
+    def __init__(
+        self, points: Matrices, blend: Blend, tangent: Tensor, split: Split, horizontal: bool
+    ) -> None:
+        super().__init__(points, blend, split)
         self.tangent, self.horizontal = tangent, horizontal
         self._size = frobenius_norms(tangent)
 
@@ -81,7 +98,10 @@ class _Projected(Blocks):
 
     def cosines(self, left: Tensor, right: Tensor) -> Tensor:
         together = left[..., None] // self.count == right[..., None, :] // self.count
-        norms = self._unit_norms.take(left)[..., None] * self._unit_norms.take(right)[..., None, :]
+        norms = (
+            self._unit_norms.flatten()[left][..., None]
+            * self._unit_norms.flatten()[right][..., None, :]
+        )
         return (self._inner(left, right) * together / norms.clamp(min=1e-30)).clamp(-1, 1)
 
     def move_all(self, step_size: float) -> None:
@@ -166,7 +186,7 @@ class Columns(_Projected):
         return self._gram.diagonal(dim1=1, dim2=2)
 
     def _inner(self, left: Tensor, right: Tensor) -> Tensor:
-        return self._gram.take(left[..., None] * self.count + right[..., None, :] % self.count)
+        return self._gram.flatten()[left[..., None] * self.count + right[..., None, :] % self.count]
 
     def _over_entries(self, weights: Tensor) -> Tensor:
         return weights.repeat_interleave(self.split.block_size, 1)[:, None, : self.point.shape[2]]

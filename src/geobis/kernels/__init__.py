@@ -17,21 +17,25 @@ if TYPE_CHECKING:
 
 
 @cache
-def _select(device_type: str, dtype: torch.dtype) -> "Backend":
+def _select(device: torch.device, dtype: torch.dtype) -> "Backend":
     from geobis.kernels import reference
 
-    if device_type == "cpu" and dtype in (torch.float32, torch.float64):
-        from geobis.kernels import cpu
+    if device.type == "cpu" and dtype in (torch.float32, torch.float64):
+        import numba
 
-        return cpu
-    if device_type == "cuda" and dtype == torch.float32 and find_spec("triton"):
+        # The kernels are written in intrinsics, which exist only when compiled.
+        if not numba.config.DISABLE_JIT:
+            from geobis.kernels import cpu
+
+            return cpu
+    if device.type == "cuda" and dtype == torch.float32 and find_spec("triton"):
         # Triton needs a C compiler and a recent GPU, and finds out only when it launches.
         try:
             from geobis.kernels import gpu
 
-            gpu.row_sizes(torch.ones(1, 1, device="cuda", dtype=torch.float32))
+            gpu.row_sizes(torch.ones(1, 1, device=device, dtype=torch.float32))
         except Exception as error:
-            message = f"geobis uses plain PyTorch on CUDA, which is slower. Triton failed: {error}"
+            message = f"geobis uses plain PyTorch on {device}, which is slower. Triton: {error}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
         else:
             return gpu
@@ -40,4 +44,4 @@ def _select(device_type: str, dtype: torch.dtype) -> "Backend":
 
 def backend(tensor: Tensor) -> "Backend":
     """The kernels that suit this tensor's device and type."""
-    return _select(tensor.device.type, tensor.dtype)
+    return _select(tensor.device, tensor.dtype)

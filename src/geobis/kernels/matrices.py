@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +10,15 @@ from torch import Tensor
 from geobis.kernels import backend
 
 
-def is_plain(tensor: Any, dtype: torch.dtype) -> bool:
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether a subclass stands between PyTorch and the entries. It may have no memory at all."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
     """Whether the tensor's memory is just its entries, of this type, one after another."""
     return (
-        # Wrappers such as DTensor have no memory of their own.
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        not is_wrapper(tensor)
         and tensor.dtype is dtype
         and tensor.layout is torch.strided
         and tensor.is_contiguous()

@@ -1,8 +1,8 @@
 """What the kernels take: plain data, which says nothing of the optimizer that made it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ GENERATOR_CAP = 1e3
 SINGLE_PRECISION_NORM = 16.0
 # Larger cells are turned by library calls, in the matrix's own precision where that is safe.
 LARGEST_SMALL_CELL = 128
+LIMITED_DEVICES = ("mps",)
 
 
 class Mix(NamedTuple):
@@ -77,16 +78,64 @@ class CellStep(NamedTuple):
         return -(-self.points.rows // self.cells)
 
 
+class RowSpace(Protocol):
+    """A manifold of vectors, with its formulas in PyTorch. A backend may know them by its name."""
+
+    @property
+    def name(self) -> str: ...
+
+    def limits(self, dtype: torch.dtype) -> tuple[float, float]:
+        """The longest step, and the bound on a row's norm."""
+
+    def in_frame(self, point: Tensor, gradient: Tensor) -> Tensor:
+        """The Riemannian gradient's coordinates, in an orthonormal frame at each row."""
+
+    def tangent(self, point: Tensor, coordinates: Tensor) -> Tensor:
+        """The part of some averaged coordinates that is tangent now."""
+
+    def descend(
+        self, point: Tensor, tangent: Tensor, step_sizes: float | Tensor, retraction: str
+    ) -> Tensor:
+        """Where each row arrives along −step_sizes·tangent."""
+
+
+class RowStep(NamedTuple):
+    """One step of every row, in place, along the tangent part of what is followed, over its scale.
+
+    The blend's gradient is Euclidean, and is put in the frame first. The momentum is kept tangent.
+    """
+
+    space: RowSpace
+    points: Matrices
+    blend: Blend
+    scales: Tensor
+    step_size: float
+    retraction: str
+
+
 def gated(healthy: Tensor | None, new: Tensor, old: Tensor | float) -> Tensor:
     """`new`, unless the flag `healthy`, which may live on a device, is false."""
     return new if healthy is None else torch.where(healthy, new, old)
 
 
+def is_limited(tensor: Tensor) -> bool:
+    """Whether its device lacks float64 and most decompositions, as Apple's MPS does."""
+    return tensor.device.type in LIMITED_DEVICES
+
+
 def precise(like: Tensor) -> torch.dtype:
     """The widest real type on this tensor's device."""
-    return torch.float32 if like.device.type == "mps" else torch.float64
+    return torch.float32 if is_limited(like) else torch.float64
 
 
 def widen(tensor: Tensor) -> Tensor:
     """The tensor, real or complex, at the highest precision of its device."""
     return tensor.to(torch.promote_types(tensor.dtype, precise(tensor)))
+
+
+def decomposed(function: Callable[[Tensor], Tensor], matrices: Tensor) -> Tensor:
+    """The result of a decomposition, computed on the host if the matrices' device cannot."""
+    if not is_limited(matrices):
+        return function(matrices)
+    wide = matrices.cpu().to(torch.promote_types(matrices.dtype, torch.float64))
+    return function(wide).to(matrices.dtype).to(matrices.device)

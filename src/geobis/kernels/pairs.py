@@ -27,6 +27,8 @@ def pair_rows(indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     remaining = (matrix + 1) * count - 1 - indices
     length = (2 * remaining.to(precise(indices))).sqrt().long()
     length += length * (length + 1) >> 1 <= remaining
+    # A float32 root may also be one too large.
+    length -= (length * (length - 1) >> 1 > remaining).long()
     last = (matrix + 1) * rows - 1
     return last - length, last - remaining + (length * (length - 1) >> 1)
 

@@ -11,7 +11,7 @@ from typing import Protocol
 from torch import Tensor
 
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep
+from geobis.kernels.operands import Blend, CellStep, RowSpace, RowStep
 
 
 class Backend(Protocol):
@@ -40,6 +40,12 @@ class Backend(Protocol):
 
     def turn_cells(self, step: CellStep) -> None:
         """Each cell's products, the solve for its rotation, and that rotation's application."""
+
+    def frame_sizes(self, space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
+        """The root mean square of each gradient row's coordinates."""
+
+    def move_rows(self, step: RowStep) -> None:
+        """Step every row of some tables, with little memory beyond them."""
 
     def pair_scores(self, product: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
         """The norm of each Givens block, of shape (count, pairs), from the products VXᴴ."""

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from geobis.kernels.operands import (
     Blend,
     CellStep,
     Mix,
+    RowSpace,
+    RowStep,
     gated,
     precise,
     widen,
@@ -25,6 +27,8 @@ from geobis.kernels.pairs import cell_slots
 from geobis.kernels.rotations import INCREMENTS
 
 ASYNCHRONOUS = False
+# Entries taken at once where temporaries of the whole size would outweigh the weight.
+CHUNK = 2**20
 # The constants of the SplitMix64 generator, as signed integers.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 FIRST_MIXER = 0xBF58476D1CE4E5B9 - 2**64
@@ -73,7 +77,7 @@ def _by_matrix(weight: float | Tensor) -> float | Tensor:
 def mix_tensors(
     momentum: Tensor, gradient: Tensor, followed: Mix, stored: Mix, healthy: Tensor | None
 ) -> Tensor:
-    """`mix`, for tensors of any one shape. The gradient may be sparse."""
+    """`mix`, for tensors of any one shape."""
 
     def mixed(weights: Mix, out: Tensor | None = None) -> Tensor:
         old, new = map(_by_matrix, weights)
@@ -128,7 +132,10 @@ def proxy_scores(sizes: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
 
 def pair_products(vectors: Tensor, point: Tensor, first: Tensor, second: Tensor) -> Tensor:
     vectors, point = vectors.flatten(0, 1), point.flatten(0, 1)
-    return (vectors[first] * point[second] - point[first] * vectors[second]).sum(-1)
+    pairs = zip(
+        *(rows.split(max(CHUNK // point.shape[1], 1)) for rows in (first, second)), strict=True
+    )
+    return torch.cat([(vectors[i] * point[j] - point[i] * vectors[j]).sum(-1) for i, j in pairs])
 
 
 def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -> None:
@@ -196,6 +203,31 @@ def turn_cells(step: CellStep) -> None:
     for matrices in (step.points, *step.blend.carried):
         stack = matrices.joined()
         cells.add(stack, increments @ cells.take_padded(stack))
+
+
+def _chunks(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    rows = max(CHUNK // stacks[0][:, 0].numel(), 1)
+    return zip(*(stack.split(rows, 1) for stack in stacks), strict=True)
+
+
+def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
+    chunks = _chunks(points.joined(), gradient.joined())
+    return torch.cat([row_sizes(space.in_frame(*chunk)) for chunk in chunks], 1)
+
+
+def move_rows(step: RowStep) -> None:
+    space, blend = step.space, step.blend
+    stacks = (
+        each.joined() for each in (step.points, blend.gradient, blend.momentum or step.points)
+    )
+    for point, gradient, momentum, scales in _chunks(*stacks, step.scales[..., None]):
+        followed = space.in_frame(point, gradient)
+        if blend.momentum is None:
+            followed = followed * _by_matrix(blend.followed.gradient)
+        else:
+            momentum.copy_(space.tangent(point, momentum))
+            followed = mix_tensors(momentum, followed, blend.followed, blend.stored, None)
+        point.copy_(space.descend(point, followed / scales, step.step_size, step.retraction))
 
 
 def fill(scores: Tensor, level: Tensor, floor: Tensor) -> Tensor:

@@ -5,19 +5,32 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from geobis.kernels.operands import widen
+from geobis.kernels.operands import decomposed, widen
 
 
 def orthonormal_factor(matrices: Tensor) -> Tensor:
     """Q of the QR decomposition whose R has a positive diagonal."""
-    factor, triangle = torch.linalg.qr(matrices)
-    return factor * triangle.diagonal(dim1=-2, dim2=-1).sgn().unsqueeze(-2)
+
+    def factor(matrices: Tensor) -> Tensor:
+        orthonormal, triangle = torch.linalg.qr(matrices)
+        return orthonormal * triangle.diagonal(dim1=-2, dim2=-1).sgn().unsqueeze(-2)
+
+    return decomposed(factor, matrices)
 
 
 def polar_factor(matrices: Tensor) -> Tensor:
     """The nearest matrices with orthonormal columns or rows."""
-    left, _, right = torch.linalg.svd(widen(matrices), full_matrices=False)
-    return left @ right
+
+    def factor(matrices: Tensor) -> Tensor:
+        left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+        return left @ right
+
+    return decomposed(factor, widen(matrices))
+
+
+def exponential(matrices: Tensor) -> Tensor:
+    """The matrix exponential."""
+    return decomposed(torch.linalg.matrix_exp, widen(matrices).contiguous())
 
 
 def identity_like(matrices: Tensor) -> Tensor:
@@ -32,7 +45,7 @@ def _cayley(generator: Tensor) -> Tensor:
 
 
 def _exponential(generator: Tensor) -> Tensor:
-    return torch.linalg.matrix_exp(widen(generator).contiguous()) - identity_like(generator)
+    return exponential(generator) - identity_like(generator)
 
 
 def _renormalised(factor: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -15,9 +15,7 @@ from geobis.geometry.base import Blocks, Direction
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, gated
-from geobis.optim.plan.passes import Member
-
-State = dict[str, Any]
+from geobis.optim.plan.passes import Ready, State
 
 # The weight of the past in the proxy scores.
 PROXY_SMOOTHING = 0.9
@@ -31,7 +29,7 @@ class Batch:
 
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Sequence[Ready],
         side: int,
         states: Sequence[State],
         gradients: Sequence[Tensor],
@@ -48,16 +46,14 @@ class Batch:
         layout, first = this_pass.layout, gradients[0]
         table = self.geometry.rowwise and first.shape == (layout.rows, layout.columns)
         if table and first.is_sparse and first.sparse_dim() == 1:
-            first = first.coalesce()
             self._touched, values = first.indices()[0], first.values()
-            gradient = layout._replace(rows=len(values)).gather([values])
+            self.gradient = layout._replace(rows=len(values)).gather([values])
         elif this_pass.last:
-            gradient = layout.gather([first.to_dense()] if first.is_sparse else gradients)
+            self.gradient = layout.gather([first.to_dense()] if first.is_sparse else gradients)
         else:
-            gradient = self._open("gradient", gradients)
+            self.gradient = self._open("gradient", gradients)
         weights = [s.get("master", m.parameter) for m, s in zip(members, states, strict=True)]
         self.points = self._open("weight", weights)
-        self.gradient = self.geometry.coordinates(self.points, gradient)
 
     def _open(self, name: str, tensors: Sequence[Tensor]) -> Matrices:
         whole = self.this_pass.layout.gather(tensors)
@@ -75,8 +71,12 @@ class Batch:
             self._open("momentum", [state["momentum"] for state in self.states])
         return self._opened["momentum"][2]
 
+    def gradient_sizes(self) -> Tensor:
+        """The size of a gradient's entry, by its tangent part: for each row, or for each matrix."""
+        return self.geometry.gradient_sizes(self.points, self.gradient, self.step)
+
     def tangent_sizes(self, vectors: Matrices) -> Tensor:
-        """The size of an entry, by its tangent part: for each row, or for each matrix."""
+        """The same for the momentum, or for a mix that holds it."""
         return self.geometry.tangent_sizes(self.points, vectors, self.step)
 
     def read(self, key: str, start: float, like: Tensor | None = None) -> Tensor:

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from geobis.designs.catalogue import DESIGNS
-from geobis.geometry.layout import HALF_TYPES, is_sharded, working_type
-from geobis.optim.batch import Batch, State
-from geobis.optim.checkpoints import follow
-from geobis.optim.plan.passes import Member
+from geobis.geometry.layout import working_type
+from geobis.kernels.matrices import is_wrapper
+from geobis.optim.batch import Batch
+from geobis.optim.masters import stepped_copy
+from geobis.optim.plan.passes import Ready, State
+from geobis.optim.state import follow
 
 # The most entries in a batch of several parameters. It then stays in cache between the
 # passes over it, and the Python around it is still a small part of its step.
@@ -20,7 +21,7 @@ BATCH_ENTRIES = 2**21
 
 
 def batches_of(
-    members: Sequence[Member],
+    members: Sequence[Ready],
     states: Mapping[Tensor, State],
     options: Mapping[str, Any],
     healthy: Tensor | None,
@@ -29,12 +30,12 @@ def batches_of(
 
     A batch reads its weights as it is made, so step it before asking for the next.
     """
-    alike: dict[object, list[Member]] = defaultdict(list)
+    alike: dict[object, list[Ready]] = defaultdict(list)
     for member in members:
         parameter, state = member.parameter, states[member.parameter]
         follow(parameter, state)
         state["step"] = int(state.get("step", 0)) + 1
-        _refresh_master(member, state)
+        stepped_copy(parameter, state, member.passes[0])
         kind = member.passes, parameter.dtype, parameter.device, state["step"]
         alike[kind if _may_join(member, options) else member.position].append(member)
     lots = [lot for like in alike.values() for lot in _split(like)]
@@ -47,19 +48,19 @@ def batches_of(
             ]
 
 
-def _may_join(member: Member, options: Mapping[str, Any]) -> bool:
+def _may_join(member: Ready, options: Mapping[str, Any]) -> bool:
     parameter = member.parameter
     return (
         not options["statistics"]
         and DESIGNS[member.passes[0].plan.design].batched
         and DESIGNS[member.passes[-1].plan.design].batched
         and parameter.is_contiguous()
-        and not is_sharded(parameter)
-        and not parameter.grad.is_sparse  # type: ignore[union-attr]
+        and not is_wrapper(parameter)
+        and not member.gradient.is_sparse
     )
 
 
-def _split(like: list[Member]) -> list[list[Member]]:
+def _split(like: list[Ready]) -> list[list[Ready]]:
     """Lots of a bounded size. Weights that share memory must take turns."""
     if len(like) == 1:
         return [like]
@@ -71,25 +72,9 @@ def _split(like: list[Member]) -> list[list[Member]]:
     return [like[begin : begin + most] for begin in range(0, len(like), most)]
 
 
-def _gradient(member: Member) -> Tensor:
-    gradient = member.parameter.grad
-    assert gradient is not None
+def _gradient(member: Ready) -> Tensor:
+    gradient = member.gradient
     if len(member.passes) == 1:
         return gradient
     # The first pass turns the gradient with the weight, and `.grad` must stay as it is.
     return gradient.detach().to_dense().to(working_type(gradient.dtype), copy=True)
-
-
-def _refresh_master(member: Member, state: State) -> None:
-    """Keep a float32 copy of a half-precision weight, rebuilt if it no longer rounds to it."""
-    parameter, first = member.parameter, member.passes[0]
-    if parameter.dtype not in HALF_TYPES:
-        state.pop("master", None)
-        return
-    if "master" in state:
-        # A sharded weight is compared whole, so that every process decides alike.
-        if torch.equal(state["master"].to(parameter.dtype), parameter):
-            return
-    else:
-        state["master"] = first.layout.zeros_like(parameter)
-    first.layout.write(state["master"], first.geometry.project(first.layout.read(parameter)))

@@ -1,105 +1,113 @@
 """Loading saved state exactly, or not at all."""
 
 from collections.abc import Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from geobis.geometry.layout import working_type
-from geobis.optim.plan.groups import PERMANENT
-from geobis.optim.plan.options import plain
-from geobis.optim.plan.passes import names_in
+from geobis.geometry.layout import local_part
+from geobis.optim.gate import check_state
+from geobis.optim.plan.choices import check_plan
+from geobis.optim.plan.groups import PERMANENT, PLANNED, Group, replan
+from geobis.optim.plan.options import check_options, plain
+from geobis.optim.plan.passes import Member, State, members_of, names_in
+from geobis.optim.rules.base import Rule
 
-# It is kept in each group, the only part of a state that every checkpoint format preserves.
-FORMAT_VERSION = 3
-_SHAPED_LIKE_THE_WEIGHT = ("momentum", "master", "momentum_buffer", "exp_avg", "exp_avg_sq")
-
-
-def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """A state in today's format.
-
-    An Adam of version 1 keeps the usual momentum. Up to version 2 the moments also counted the
-    gradients' normal parts. They have today's shapes and units, and that excess fades by itself.
-    """
-    result = {**saved, "param_groups": [dict(group) for group in saved.get("param_groups", ())]}
-    for group in result["param_groups"]:
-        if group.get("format_version") == 1 and group["optimizer"] == "Adam":
-            group["memory"] = 0.0
-            # A pickled optimizer also brings the defaults for later groups.
-            if "defaults" in saved:
-                result["defaults"] = {**saved["defaults"], "memory": 0.0}
-        if group.get("format_version") in (1, 2):
-            group["format_version"] = 3
-    return result
+_AFRESH = "Load the model's weights alone, and start this optimizer afresh."
+_AS_SAVED = "Build the groups as they were when it was saved."
 
 
-def check_saved(saved: Mapping[str, Any], groups: Sequence[Mapping[str, Any]], kind: str) -> None:
-    """Refuse a state of another format, optimizer or model."""
-    for group in saved.get("param_groups") or [{}]:
-        version = group.get("format_version")
-        if version is None:
-            raise ValueError(
-                "state_dict has no format_version, so no geobis optimizer saved it. "
-                "Load the model's weights alone, and start this optimizer afresh."
-            )
-        if version != FORMAT_VERSION:
-            raise ValueError(
-                f"state_dict has format_version {version!r}, and this geobis reads up to "
-                f"{FORMAT_VERSION}. Upgrade geobis."
-            )
-        if group["optimizer"] != kind:
+def checked(
+    saved: Mapping[str, Any], groups: Sequence[Group], kind: str, rule: type[Rule]
+) -> dict[str, Any]:
+    """A state of today's format, ready to load. A foreign or damaged one is refused."""
+    for group in saved["param_groups"]:
+        if group.get("optimizer", kind) != kind:
             raise ValueError(
                 f"state_dict was saved by geobis.{group['optimizer']}, not geobis.{kind}. "
                 "Load it into the same kind of optimizer."
             )
-    ours, theirs = (
-        [len(group["params"]) for group in side] for side in (groups, saved["param_groups"])
-    )
+    try:
+        _check_model(saved["param_groups"], groups)
+        pairs = enumerate(zip(saved["param_groups"], groups, strict=True))
+        completed = [_completed(*pair, position, rule) for position, pair in pairs]
+        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        if strays := [key for key in saved["state"] if key not in set(keys)]:
+            raise KeyError(f"a parameter for the state {strays[0]!r}")
+        for member, key in zip(members_of(completed).values(), keys, strict=True):
+            _check_values(member, saved["state"].get(key, {}), rule)
+    except (KeyError, TypeError, AttributeError) as error:
+        cause = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else error
+        raise ValueError(f"state_dict is damaged: {cause}. Load another. {_AFRESH}") from error
+    stored = zip(completed, saved["param_groups"], strict=True)
+    return {**saved, "param_groups": [{**new, "params": old["params"]} for new, old in stored]}
+
+
+def _check_model(saved: Sequence[Group], groups: Sequence[Group]) -> None:
+    ours, theirs = ([len(group["params"]) for group in side] for side in (groups, saved))
     if ours != theirs:
         raise ValueError(
             f"state_dict has groups of {theirs} parameters, and this optimizer of {ours}. "
-            "Build the groups as they were when it was saved."
+            + _AS_SAVED
         )
-    for group, stored in zip(groups, saved["param_groups"], strict=True):
+    for position, (group, stored) in enumerate(zip(groups, saved, strict=True)):
         # A Euclidean group only inherits the other options.
         for key in ("manifold",) if group["manifold"] == "euclidean" else PERMANENT:
             if plain(stored[key]) != group[key]:
                 raise ValueError(
                     f"state_dict was saved with {key}={stored[key]!r}, and this optimizer has "
-                    f"{key}={group[key]!r}. Build the groups as they were when it was saved."
+                    f"{key}={group[key]!r}. {_AS_SAVED}"
                 )
-    entries = [
-        (parameter, tuple(shape), saved["state"].get(key, {}))
-        for group, stored in zip(groups, saved["param_groups"], strict=True)
-        for parameter, shape, key in zip(
-            group["params"], stored["parameter_shapes"], stored["params"], strict=True
-        )
-    ]
-    names = [name for position, group in enumerate(groups) for name in names_in(group, position)]
-    for name, (parameter, shape, state) in zip(names, entries, strict=True):
-        held = [tuple(state[key].shape) for key in _SHAPED_LIKE_THE_WEIGHT if key in state]
-        for other in (shape, *held):
-            if other != parameter.shape:
+        shapes = stored.get("parameter_shapes", ())
+        # ZeRO stores the shapes of the first process's share alone.
+        if len(shapes) != len(group["params"]):
+            continue
+        for name, parameter, shape in zip(
+            names_in(group, position), group["params"], shapes, strict=True
+        ):
+            if (
+                shape is not None
+                and not torch.nn.parameter.is_lazy(parameter)
+                and tuple(shape) != parameter.shape
+            ):
                 raise ValueError(
                     f"{name} has shape {tuple(parameter.shape)}, and state_dict was saved for "
-                    f"shape {other}. Load it into an optimizer of the same model."
+                    f"shape {tuple(shape)}. Load it into an optimizer of the same model."
                 )
 
 
-def restore_value(key: str, value: Any, parameter: Tensor) -> Any:
-    """A copy of one saved value, on the parameter's device, at the precision of its step."""
-    if not isinstance(value, Tensor):
-        return list(value) if isinstance(value, list) else value
-    dtype = working_type(parameter.dtype)
-    dtype = value.dtype if key == "step" else dtype if value.is_complex() else dtype.to_real()
-    return value.detach().to(parameter.device, dtype, copy=True)
+def _completed(stored: Group, live: Group, position: int, rule: type[Rule]) -> Group:
+    """A stored group with the live parameters, and planned anew if its plans did not survive."""
+    group = {**stored, "params": live["params"], "optimizer": live["optimizer"]}
+    group["planned_options"] = {key: stored["planned_options"][key] for key in PLANNED}
+    group["parameter_shapes"] = [plain(shape) for shape in stored.get("parameter_shapes", ())]
+    rule(group)
+    check_options(group)
+    # Distributed checkpoints drop empty lists, and a Euclidean parameter's plans are one.
+    if not isinstance(group.get("plans"), list) or len(group["plans"]) != len(group["params"]):
+        group["parameter_shapes"] = None
+    replan(group, position)
+    for sides in group["plans"]:
+        if not sides and group["manifold"] != "euclidean":
+            raise KeyError("a plan")
+        for fields in sides:
+            check_plan(fields)
+    return group
 
 
-def follow(parameter: Tensor, state: dict[str, Any]) -> None:
-    """Bring the state along if its parameter was cast or moved since the last step."""
-    for key in _SHAPED_LIKE_THE_WEIGHT:
-        if key in state:
-            held = state[key]
-            if held.dtype != working_type(parameter.dtype) or held.device != parameter.device:
-                state.update({name: restore_value(name, state[name], parameter) for name in state})
-            return
+def _check_values(member: Member, state: State, rule: type[Rule]) -> None:
+    try:
+        check_state(member, state)
+    except ValueError as error:
+        raise TypeError(f"{member.name}: {str(error).partition('. ')[0]}") from None
+    for key in rule.state_keys(member.passes) if state else ():
+        if key not in state:
+            raise KeyError(f"the {key} of {member.name}")
+    step = state.get("step", 0)
+    if not isinstance(step, Integral | Tensor) or not step >= 0:  # type: ignore[operator]
+        raise TypeError(f"the step of {member.name} is {step!r}")
+    for key, value in state.items():
+        if isinstance(value, Tensor) and not value.is_meta and local_part(value).isnan().any():
+            raise TypeError(f"the {key} of {member.name} holds a NaN")

@@ -18,13 +18,13 @@ from geobis.geometry.layout import is_sharded, local_part
 from geobis.kernels import backend
 from geobis.kernels.operands import LARGEST_SMALL_CELL
 from geobis.optim.plan.choices import Plan
-from geobis.optim.plan.passes import Member
+from geobis.optim.plan.passes import Ready
 
 # A larger entry could overflow float32 in the step's own sums.
 LARGEST_GRADIENT = 1e30
 
 #: Each group's options, and those of its parameters that have a gradient.
-Active = Sequence[tuple[Mapping[str, Any], Sequence[Member]]]
+Active = Sequence[tuple[Mapping[str, Any], Sequence[Ready]]]
 
 
 class Clearance(NamedTuple):
@@ -40,12 +40,12 @@ class Guard:
     """Clears each step, or has it skipped."""
 
     def __init__(self) -> None:
-        self._pending: tuple[list[Member], Tensor, torch.cuda.Event | None] | None = None
+        self._pending: tuple[list[Ready], Tensor, torch.cuda.Event | None] | None = None
 
     def inspect(self, active: Active) -> Clearance | None:
         """Measure the gradients. None, with a warning, if the step is to be skipped."""
         members = [member for _, some in active for member in some]
-        peaks = _peaks([member.parameter.grad for member in members])
+        peaks = _peaks([member.gradient for member in members])
         if all(_obeys_flag(each, group, peaks.device) for group, some in active for each in some):
             on_host = peaks.to("cpu", non_blocking=True)
             arrival = (
@@ -76,7 +76,7 @@ class Guard:
 
 def _peaks(gradients: Sequence[Any]) -> Tensor:
     """The largest magnitude in each gradient, on any process."""
-    values = [g.coalesce().values() if g.is_sparse else local_part(g) for g in gradients]
+    values = [g.values() if g.is_sparse else local_part(g) for g in gradients]
     peaks = backend(values[0]).peaks(values)
     for mesh in dict.fromkeys(g.device_mesh for g in gradients if is_sharded(g)):
         # Every process must skip, or none. A maximum across processes may lose a NaN. The type
@@ -87,7 +87,7 @@ def _peaks(gradients: Sequence[Any]) -> Tensor:
     return peaks
 
 
-def _culprits(members: Sequence[Member], peaks: Sequence[float]) -> list[str]:
+def _culprits(members: Sequence[Ready], peaks: Sequence[float]) -> list[str]:
     return [m.name for m, peak in zip(members, peaks, strict=True) if not peak < LARGEST_GRADIENT]
 
 
@@ -101,12 +101,12 @@ def _warn(names: list[str]) -> None:
     )
 
 
-def _obeys_flag(member: Member, options: Mapping[str, Any], device: torch.device) -> bool:
+def _obeys_flag(member: Ready, options: Mapping[str, Any], device: torch.device) -> bool:
     """Whether this parameter's step can be turned off by a flag on that device."""
-    parameter, gradient = member.parameter, member.parameter.grad
+    parameter, gradient = member.parameter, member.gradient
     if not backend(parameter).ASYNCHRONOUS or parameter.device != device:
         return False
-    if gradient is None or gradient.is_sparse or is_sharded(parameter):
+    if gradient.is_sparse or is_sharded(parameter):
         return False
     if not member.passes:
         # Only the fused Adam takes the flag, and it needs a weight with no gaps, like its gradient.

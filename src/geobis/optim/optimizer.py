@@ -4,23 +4,20 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
 
 from geobis.kernels.precision import full_precision
 from geobis.optim.batching import batches_of
-from geobis.optim.checkpoints import FORMAT_VERSION, check_saved, migrated, restore_value
+from geobis.optim.checkpoints import checked
 from geobis.optim.euclidean import step_euclidean
+from geobis.optim.formats import FORMAT_VERSION, check_version, grouped_as_saved, migrated
+from geobis.optim.gate import check_context
 from geobis.optim.guard import Clearance, Guard
-from geobis.optim.plan.groups import (
-    Group,
-    check_on_manifold,
-    plan_new_group,
-    replan,
-    warn_of_saturation,
-)
+from geobis.optim.plan.groups import Group, plan_new_group, warn_of_saturation
 from geobis.optim.plan.options import DEFAULTS, check_group_keys, check_keywords, plain
-from geobis.optim.plan.passes import Member, members_of
+from geobis.optim.plan.passes import Ready
+from geobis.optim.roster import Roster
 from geobis.optim.rules.base import Rule
+from geobis.optim.state import restore_value
 from geobis.optim.statistics import step_and_report
 from geobis.optim.step import step
 
@@ -39,15 +36,14 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def _forget(self) -> None:
         """Drop what is derived from the groups. It is never saved, and is rebuilt on demand."""
-        self._members: dict[Tensor, Member] = {}
-        # Each weight's version when last seen on its manifold. Another means someone else wrote.
-        self._versions: dict[Tensor, int] = {}
+        self._roster = Roster()
         self._statistics: dict[str, float] = {}
         self._guard = Guard()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""
-        check_group_keys(param_group, ["params", *self.defaults])
+        manifold = param_group.get("manifold", self.defaults["manifold"])
+        check_group_keys(param_group, ["params", *self.defaults], manifold)
         # A copy, so that the caller's group is not filled with this optimizer's defaults.
         super().add_param_group(dict(param_group))
         group = self.param_groups.pop()
@@ -56,10 +52,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         plan_new_group(group, len(self.param_groups), self.defaults)
         if rule.normalised:
             warn_of_saturation(group)
-        shapes = [tuple(parameter.shape) for parameter in group["params"]]
-        group.update(format_version=FORMAT_VERSION, optimizer=self._kind, parameter_shapes=shapes)
+        group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
         self.param_groups.append(group)
-        self._versions.update({p: p._version for p in group["params"] if not p.is_meta})
+        self._roster.trust(group["params"])
 
     # Unlike `torch.compiler.disable`, this does not import the compiler along with geobis.
     @torch._disable_dynamo
@@ -69,50 +64,31 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        check_context()
         self._guard.settle(self.state)
         self._statistics = {}
-        # Whatever the user changed is checked here, before any write.
-        if active := self._active():
+        # State that was made in inference mode could never be written outside it.
+        with full_precision(), torch.inference_mode(False), torch.no_grad():
+            # Whatever the user changed is checked here, before any write.
+            active = self._roster.active(self.param_groups, self.state)
             rules = [self._rule(group) for group, _ in active]
-            with torch.no_grad(), full_precision(active[0][1][0].parameter.device.type):
-                if clearance := self._guard.inspect(active):
-                    for (group, members), rule in zip(active, rules, strict=True):
-                        self._step_group(group, members, rule, clearance)
+            if active and (clearance := self._guard.inspect(active)):
+                for (group, members), rule in zip(active, rules, strict=True):
+                    self._step_group(group, members, rule, clearance)
         return loss
 
-    def _active(self) -> list[tuple[Group, list[Member]]]:
-        """The groups that have gradients, each with the members that have one."""
-        active = []
-        for position, group in enumerate(self.param_groups):
-            # An empty sparse gradient touches no row, like a parameter that was not used.
-            parameters = [
-                p
-                for p in group["params"]
-                if p.grad is not None and not (p.grad.is_sparse and not p.grad._nnz())
-            ]
-            if replan(group, position) or any(p not in self._members for p in parameters):
-                self._members = members_of(self.param_groups)
-            members = [self._members[parameter] for parameter in parameters]
-            for parameter, name, _, passes in members:
-                if passes and self._versions.get(parameter) != parameter._version:
-                    check_on_manifold(parameter, name, group)
-            if members:
-                active.append((group, members))
-        return active
-
     def _step_group(
-        self, group: Group, members: list[Member], rule: Rule, clearance: Clearance
+        self, group: Group, members: list[Ready], rule: Rule, clearance: Clearance
     ) -> None:
-        parameters = [member.parameter for member in members]
         if group["manifold"] == "euclidean":
-            step_euclidean(parameters, [self.state[p] for p in parameters], rule, clearance)
+            step_euclidean(members, self.state, rule, clearance)
             return
         for batches in batches_of(members, self.state, group, clearance.healthy):
             if group["statistics"]:
                 self._statistics |= step_and_report(batches, rule)
             else:
                 step(batches, rule)
-        self._versions.update({parameter: parameter._version for parameter in parameters})
+        self._roster.trust(member.parameter for member in members)
 
     def statistics(self) -> dict[str, float]:
         """Plain numbers about the last step, for the groups with `statistics=True`.
@@ -134,11 +110,12 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         accepted: dict[str, Any] = {}
 
         def intercept(_: object, saved: dict[str, Any]) -> dict[str, Any]:
-            saved = migrated(saved)
-            check_saved(saved, self.param_groups, self._kind)
-            accepted.update(saved)
+            check_version(saved)
+            groups = grouped_as_saved(self.param_groups, saved["param_groups"])
+            accepted.update(checked(migrated(saved), groups, self._kind, self._rule))
+            self.param_groups = groups
             # The base class would round every state tensor to its parameter's type.
-            return {**saved, "state": {}}
+            return {**accepted, "state": {}}
 
         def restore(_: object) -> None:
             for group, saved in zip(self.param_groups, accepted["param_groups"], strict=True):

@@ -16,10 +16,9 @@ Observer = Callable[[Sequence[Blocks], Population, str, Allowance, Draw], None]
 
 def step(batches: Sequence[Batch], rule: Rule, observer: Observer | None = None) -> None:
     """Step one batch, or several that share a budget."""
-    directions = [rule.advance(batch) for batch in batches]
-    parts = [batch.blocks(direction) for batch, direction in zip(batches, directions, strict=True)]
+    parts = [batch.blocks(rule.advance(batch)) for batch in batches]
     blocks = Pooled(parts) if batches[0].options["share_budget"] else parts[0]
-    design, allowance = choose_allowance(batches, directions, parts, rule)
+    design, allowance = choose_allowance(batches, parts, rule)
     draw = DESIGNS[design].draw(blocks, allowance, batches[0].stream())
     if observer is not None:
         observer(parts, blocks, design, allowance, draw)
@@ -27,7 +26,7 @@ def step(batches: Sequence[Batch], rule: Rule, observer: Observer | None = None)
         # This moves the points, and carries the momentum along.
         draw.apply(blocks, rule.lr)
     else:
-        for direction in directions:
-            direction.blend.settle()
+        for part in parts:
+            part.settle()
     for batch in batches:
         batch.store(moved=rule.lr > 0)

@@ -116,7 +116,6 @@ def test_options_may_change_in_a_run_but_not_to_nonsense():
         ("budget", 999),
         ("manifold", "sphere"),
         ("lr", float("inf")),
-        ("params", []),
     ):
         group = optimizer.param_groups[0]
         group[key], kept = value, group[key]
@@ -203,7 +202,9 @@ def test_the_cell_size_comes_from_the_slides_or_the_budget(options, size):
 def test_param_groups_overrides_no_shape_and_guesses_none():
     with pytest.raises(ValueError, match=r"weight is not on.*shape=\(3, 8, 8\)"):
         geobis.Adam(geobis.param_groups(nn.Linear(8, 24), orthogonal="weight"), shape=(3, 8, 8))
-    with pytest.raises(ValueError, match=r"weight has shape.*group of your own"):
+    with pytest.raises(
+        ValueError, match=r"""weight has shape.*{"weight": {"shape": \(2, 2, 2\)}}"""
+    ):
         geobis.param_groups(nn.Bilinear(2, 2, 2), orthogonal="weight")
 
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.cpu import cells, dense, givens, mixing, rows, sampling
+from geobis.kernels.cpu import cells, dense, givens, mixing, rows, sampling, tables
 from geobis.kernels.cpu import probes as probing
-from geobis.kernels.cpu.memory import addresses, array, is_addressable, storage
+from geobis.kernels.cpu.memory import address_table, addresses, array, is_addressable, storage
 from geobis.kernels.cpu.simd import STRIP_BYTES
 from geobis.kernels.cpu.threads import in_parallel
 from geobis.kernels.matrices import Matrices
@@ -19,6 +19,8 @@ from geobis.kernels.operands import (
     SINGLE_PRECISION_NORM,
     Blend,
     CellStep,
+    RowSpace,
+    RowStep,
 )
 from geobis.kernels.pairs import pair_count
 
@@ -151,16 +153,12 @@ def turn_cells(step: CellStep) -> None:
 
 def _turn_small_cells(step: CellStep) -> None:
     points, blend, size = step.points, step.blend, step.cell_size
-    operands = blend.gradient, blend.momentum, points, *blend.carried
-    places = np.zeros((len(operands), points.count), np.int64)
-    for row, matrices in zip(places, operands, strict=True):
-        if matrices is not None:
-            row[:] = addresses(matrices, points)
+    places = address_table([blend.gradient, blend.momentum, points, *blend.carried], points)
     step_sizes = np.full(points.count, step.step_size * np.asarray(step.weight))
-    tables = places, _weights(blend), step_sizes, array(step.order), array(step.scales)
+    arrays = places, _weights(blend), step_sizes, array(step.order), array(step.scales)
     work = points.count * points.rows * (points.columns + size) * (1 + size // 8)
     sizes = step.cells, points.columns, GENERATOR_CAP
-    in_parallel(cells.turn_cells, points.count * step.cells, work, *tables, *sizes)
+    in_parallel(cells.turn_cells, points.count * step.cells, work, *arrays, *sizes)
 
 
 def _turn_large_matrices(step: CellStep) -> None:
@@ -168,7 +166,7 @@ def _turn_large_matrices(step: CellStep) -> None:
     arrays = [array(part) for part in (generator, _transposed(generator), step.scales)]
     in_parallel(dense.skew, step.scales.numel(), 4 * generator.numel(), *arrays)
     del arrays
-    step_sizes = torch.as_tensor(step.weight, dtype=torch.float64) * step.step_size
+    step_sizes = torch.as_tensor(step.weight, dtype=torch.float64, device="cpu") * step.step_size
     norms = row_sizes(row_sizes(generator)).double() * generator.shape[1]
     factors = (GENERATOR_CAP / norms).minimum(step_sizes)
     stacks = [matrices.joined() for matrices in (step.points, *step.blend.carried)]
@@ -180,6 +178,29 @@ def _turn_large_matrices(step: CellStep) -> None:
         for matrix in turned:
             dense.cayley_(moved := matrix.to(dtype), half)
             matrix.copy_(moved)
+
+
+def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
+    if space.name not in tables.SPACES:
+        return reference.frame_sizes(space, points, gradient)
+    sizes, width = _empty(points.shape[:2], points.like), points.columns
+    operands = tables.SPACES.index(space.name), *address_table([points, gradient], points)
+    blocks = points.count * -(-points.rows // tables.BLOCK)
+    in_parallel(tables.frame_sizes, blocks, sizes.size * width, *operands, width, sizes)
+    return torch.from_numpy(sizes)
+
+
+def move_rows(step: RowStep) -> None:
+    space, points, blend, scales = step[:4]
+    if space.name not in tables.SPACES:
+        reference.move_rows(step)
+        return
+    kinds = tables.SPACES.index(space.name), tables.RETRACTIONS.index(step.retraction)
+    places = address_table([blend.gradient, blend.momentum, points], points)
+    numbers = points.columns, step.step_size, *space.limits(points.like.dtype)
+    arguments = *kinds, places, _weights(blend), array(scales), *numbers
+    blocks = points.count * -(-points.rows // tables.BLOCK)
+    in_parallel(tables.move_rows, blocks, 4 * scales.numel() * points.columns, *arguments)
 
 
 def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:

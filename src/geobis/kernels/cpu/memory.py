@@ -1,5 +1,7 @@
 """From tensors to what a kernel can take. No address reaches a kernel by any other way."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -21,6 +23,15 @@ def addresses(matrices: Matrices, like: Matrices) -> np.ndarray:
             "A weight and its state differ in type or device. Build a new optimizer."
         )
     return starts
+
+
+def address_table(operands: Sequence[Matrices | None], like: Matrices) -> np.ndarray:
+    """A row of addresses for each operand, or of zeros for one that is absent."""
+    table = np.zeros((len(operands), like.count), np.int64)
+    for row, matrices in zip(table, operands, strict=True):
+        if matrices is not None:
+            row[:] = addresses(matrices, like)
+    return table
 
 
 def array(tensor: Tensor) -> np.ndarray:

@@ -8,6 +8,7 @@ LLVM splits either into what the processor has.
 import hashlib
 import operator
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils, codegen
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, overload, register_model
 
 _FEATURES = numba.config.CPU_FEATURES
@@ -26,18 +28,39 @@ STRIP_BYTES = 256 if _WIDE else 64
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
 _INDEX = ir.IntType(32)
+
+
+class _ForgivingCache(FunctionCache):
+    """A full disk or a damaged file costs a compilation, and does not stop the step."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # Unpickling can raise anything.
+            with suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(Exception):
+            super().save_overload(signature, compiled)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile `function` on first use, without the GIL, cached on disk where that is possible."""
     # Numba's cache notices edits to the function's own file only, so name it after all of them.
     function.__qualname__ += f"_{_DIGEST}"
-    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
-    try:
-        return numba.njit(cache=True, **options)(function)
-    except RuntimeError:  # A read-only install with a read-only home.
-        return numba.njit(**options)(function)
+    compiled = numba.njit(**_OPTIONS)(function)
+    with suppress(RuntimeError):  # A read-only install with a read-only home.
+        compiled._cache = _ForgivingCache(function)
+    return compiled
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A part of a kernel that is too short to be worth a call."""
+    return numba.njit(forceinline=True, **_OPTIONS)(function)
 
 
 class Vector(types.Type):
@@ -85,6 +108,29 @@ def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
     positions = ir.Constant(ir.VectorType(_INDEX, lanes), list(range(lanes)))
     limit = _broadcast(builder, builder.trunc(count, _INDEX), lanes)
     return builder.icmp_signed("<", positions, limit)
+
+
+def _load_until(context: Any, builder: Any, vector: Vector, base: Any, index: Any, end: Any) -> Any:
+    source = _locate(context, builder, vector, base, index)
+    mask = _first_lanes(builder, builder.sub(end, index), vector.lanes)
+    zero = context.get_value_type(vector)(None)
+    name = f"llvm.masked.load.{_suffix(vector)}.p0"
+    return _call(builder, name, zero.type, [source, _INDEX(4), mask, zero])
+
+
+def _store_until(
+    context: Any, builder: Any, vector: Vector, base: Any, index: Any, end: Any, value: Any
+) -> None:
+    target, remaining = _locate(context, builder, vector, base, index), builder.sub(end, index)
+    whole = builder.icmp_signed(">=", remaining, remaining.type(vector.lanes))
+    # Masked stores are slow on several processors, so keep them for the tail.
+    with builder.if_else(whole, likely=True) as (plain, masked):
+        with plain:
+            builder.store(value, target, align=4)
+        with masked:
+            mask = _first_lanes(builder, remaining, vector.lanes)
+            name = f"llvm.masked.store.{_suffix(vector)}.p0"
+            _call(builder, name, ir.VoidType(), [value, target, _INDEX(4), mask])
 
 
 @intrinsic
@@ -142,11 +188,7 @@ def _operations(size: int) -> tuple[Any, Any, Any, Any]:
         vector = Vector(base.dtype, size)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            source = _locate(context, builder, vector, values[0], values[1])
-            mask = _first_lanes(builder, builder.sub(values[2], values[1]), vector.lanes)
-            zero = context.get_value_type(vector)(None)
-            name = f"llvm.masked.load.{_suffix(vector)}.p0"
-            return _call(builder, name, zero.type, [source, _INDEX(4), mask, zero])
+            return _load_until(context, builder, vector, *values)
 
         return vector(base, types.intp, types.intp), emit
 
@@ -174,19 +216,44 @@ def store_until(_: Any, base: Any, index: Any, end: Any, vector: Any) -> Any:
     """Write those lanes that fall before `base[end]`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        target = _locate(context, builder, vector, *values[:2])
-        remaining = builder.sub(values[2], values[1])
-        whole = builder.icmp_signed(">=", remaining, remaining.type(vector.lanes))
-        # Masked stores are slow on several processors, so keep them for the tail.
-        with builder.if_else(whole, likely=True) as (plain, masked):
-            with plain:
-                builder.store(values[3], target, align=4)
-            with masked:
-                mask = _first_lanes(builder, remaining, vector.lanes)
-                name = f"llvm.masked.store.{_suffix(vector)}.p0"
-                _call(builder, name, ir.VoidType(), [values[3], target, _INDEX(4), mask])
+        _store_until(context, builder, vector, *values)
 
     return types.void(base, types.intp, types.intp, vector), emit
+
+
+@intrinsic
+def load_wide(_: Any, base: Any, index: Any, end: Any) -> Any:
+    """As `load_until`, into a vector of float64 whatever `base` holds."""
+    wide = Vector(types.float64, VECTOR_BYTES)
+    stored = Vector(base.dtype, wide.lanes * base.dtype.bitwidth // 8)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        slot = cgutils.alloca_once(builder, context.get_value_type(stored))
+        remaining = builder.sub(values[2], values[1])
+        whole = builder.icmp_signed(">=", remaining, remaining.type(wide.lanes))
+        with builder.if_else(whole, likely=True) as (plain, masked):
+            with plain:
+                source = _locate(context, builder, stored, *values[:2])
+                builder.store(builder.load(source, align=4), slot)
+            with masked:
+                builder.store(_load_until(context, builder, stored, *values), slot)
+        loaded = builder.load(slot)
+        return loaded if stored == wide else builder.fpext(loaded, context.get_value_type(wide))
+
+    return wide(base, types.intp, types.intp), emit
+
+
+@intrinsic
+def store_narrow(_: Any, base: Any, index: Any, end: Any, wide: Any) -> Any:
+    """As `store_until`, rounding a vector of float64 to what `base` holds."""
+    stored = Vector(base.dtype, wide.lanes * base.dtype.bitwidth // 8)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        value = values[3]
+        value = value if stored == wide else builder.fptrunc(value, context.get_value_type(stored))
+        _store_until(context, builder, stored, values[0], values[1], values[2], value)
+
+    return types.void(base, types.intp, types.intp, wide), emit
 
 
 @intrinsic

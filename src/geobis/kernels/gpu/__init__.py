@@ -32,6 +32,8 @@ def _on_its_device(launcher: Callable[Arguments, Result]) -> Callable[Arguments,
 
 transpose = reference.transpose
 mix = reference.mix
+frame_sizes = reference.frame_sizes
+move_rows = reference.move_rows
 probe_generators = reference.probe_generators
 row_sizes = _on_its_device(rows.row_sizes)
 pair_scores = _on_its_device(givens.pair_scores)

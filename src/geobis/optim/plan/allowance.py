@@ -8,7 +8,7 @@ from geobis.analysis.budget import dense_is_cheaper
 from geobis.designs.base import Allowance
 from geobis.designs.budgets import count_blocks
 from geobis.designs.catalogue import DESIGNS
-from geobis.geometry.base import Blocks, Direction
+from geobis.geometry.base import Blocks
 from geobis.optim.batch import Batch
 from geobis.optim.plan.choices import PROXY_FLOOR
 from geobis.optim.plan.schedule import scheduled_budget
@@ -16,7 +16,7 @@ from geobis.optim.rules.base import Rule
 
 
 def choose_allowance(
-    batches: Sequence[Batch], directions: Sequence[Direction], parts: Sequence[Blocks], rule: Rule
+    batches: Sequence[Batch], parts: Sequence[Blocks], rule: Rule
 ) -> tuple[str, Allowance]:
     """The design of this step, and what it may spend on each matrix, or on the pool."""
     plan, group = batches[0].plan, batches[0].options
@@ -27,7 +27,7 @@ def choose_allowance(
     count = sum(times * part.count for times, part in zip(copies, parts, strict=True))
 
     if plan.budget == "scheduled":
-        each = scheduled_budget(batches, directions, parts, rule, sum(copies), count)
+        each = scheduled_budget(batches, parts, rule, sum(copies), count)
         if dense_is_cheaper(each, count / sum(copies), group["costs"]):
             return "dense", Allowance(0)
         budget = max(round(each * sum(copies)), math.ceil((plan.floor or 0) * count))

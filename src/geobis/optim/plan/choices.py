@@ -16,6 +16,8 @@ from geobis.geometry.constraints import locate
 from geobis.geometry.givens import PAIR_BLOCKS
 from geobis.geometry.layout import Layout
 from geobis.geometry.stiefel import PROJECTED_BLOCKS
+from geobis.kernels.rotations import ANGLES
+from geobis.optim.plan.limits import check_arrays, check_pairs, most_pairs
 
 # Up to this many rows, or this few orthonormal vectors, the dense step is too cheap to sample.
 LARGEST_DENSE = 128
@@ -52,6 +54,15 @@ class Plan(NamedTuple):
     @property
     def split(self) -> Split:
         return Split(self.blocks, self.block_size, self.retraction)
+
+
+def check_plan(fields: Mapping[str, Any]) -> None:
+    """Raise a `TypeError` unless a stored plan could have been made here."""
+    plan = Plan(**fields)
+    known = plan.design in DESIGNS and plan.blocks in SHARES and plan.retraction in ANGLES
+    sizes = plan.block_size, plan.cell_size, plan.correction_interval + 1
+    if not known or not all(isinstance(size, int) and size > 0 for size in sizes):
+        raise TypeError(f"{fields} is no plan")
 
 
 def make_plans(parameter: Tensor, group: Mapping[str, Any]) -> list[Plan]:
@@ -101,6 +112,8 @@ def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
         cell_size = _choose_cell_size(design, rows, columns, count, group)
     elif design != "dense":
         budget = _choose_budget(design, blocks, layout, count, group)
+    if blocks in PAIR_BLOCKS and (design == "dense" or DESIGNS[design].partitions):
+        check_arrays(layout, cell_size, f"design={design!r} with cells of {cell_size} rows")
     proxy = group["scores"] == "proxy" and design != "dense"
     floor = group["floor"] if proxy else group["floor"] or 0.0
 
@@ -229,10 +242,12 @@ def _choose_budget(
         budget = count_blocks(SHARES[blocks], count)
         if blocks == "givens":
             # Fewer pairs than rows would leave rows idle.
-            budget = max(budget, min(layout.oriented[1], count))
+            budget = max(min(budget, most_pairs(layout) // 8), min(layout.oriented[1], count))
         if limit is not None:
             budget = max(1, min(budget, limit // layout.count // len(group["params"])))
     drawn = count if budget == "scheduled" else count_blocks(budget, count)
+    if blocks == "givens" and budget != "scheduled":
+        check_pairs(layout, drawn)
     check_limit(design, layout.count * (1 if budget == "scheduled" else drawn))
     if floor is not None and not check_floor(floor, drawn, count) and group["scores"] == "proxy":
         raise ValueError(

@@ -1,23 +1,35 @@
 """Checking a parameter group, and recording in it how its parameters will be stepped."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from geobis.designs.budgets import count_blocks
 from geobis.designs.catalogue import check_limit
 from geobis.geometry.constraints import constraint_error, is_on_manifold
+from geobis.geometry.givens import PAIR_BLOCKS
 from geobis.optim.plan.choices import make_plans
+from geobis.optim.plan.limits import check_arrays
 from geobis.optim.plan.options import DEFAULTS, check_options, plain
-from geobis.optim.plan.passes import members_of, names_in, passes_of
+from geobis.optim.plan.passes import Pass, members_of, names_in, passes_of, shape_of
 
 Group = dict[str, Any]
 
 # The options that a plan depends on, and those of them that also fix the form of the state.
 PLANNED = [key for key in DEFAULTS if key not in ("seed", "statistics")]
+# Classes of geoopt, by the names of ours that mean the same.
+_PEERS = {
+    "orthogonal": "Stiefel",
+    "grassmann": "Stiefel",
+    "sphere": "Sphere",
+    "lorentz": "Lorentz",
+    "poincare": "PoincareBall",
+    "euclidean": "Euclidean",
+}
 PERMANENT = ("manifold", "shape", "side")
 
 
@@ -40,8 +52,34 @@ def plan_new_group(group: Group, position: int, defaults: Group) -> None:
                 raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
     _plan(group, position)
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
-        if not parameter.is_meta:
+        _warn_of_foreign_manifold(parameter, name, group["manifold"])
+        if group["manifold"] != "euclidean" and not parameter.is_meta:
             check_on_manifold(parameter, name, group)
+    if group["statistics"]:
+        for member in members_of([group]).values():
+            check_statistics(member.name, member.passes)
+
+
+def check_statistics(name: str, passes: Sequence[Pass]) -> None:
+    """Refuse statistics where scoring every pair of rows would take too much memory."""
+    for each in passes:
+        if each.plan.blocks in PAIR_BLOCKS:
+            check_arrays(each.layout, each.layout.oriented[1], f"{name}: statistics=True")
+
+
+def _warn_of_foreign_manifold(parameter: Tensor, name: str, manifold: str) -> None:
+    """Other libraries hang a manifold on the parameter, where geobis does not look."""
+    if (theirs := getattr(parameter, "manifold", None)) is None:
+        return
+    kinds = [kind.__name__ for kind in type(theirs).__mro__]
+    curvature = abs(float(torch.as_tensor(getattr(theirs, "k", 1.0)).detach().flatten()[0]))
+    if _PEERS.get(manifold) not in kinds or abs(curvature - 1) > 1e-6:
+        warnings.warn(
+            f"{name} carries another library's manifold, {kinds[0]}, which geobis ignores: it will "
+            f"be trained with manifold={manifold!r}. Name its manifold in geobis.param_groups, or "
+            "leave it to that library's optimizer. Hyperbolic manifolds here have curvature −1.",
+            stacklevel=1,
+        )
 
 
 def warn_of_saturation(group: Group) -> None:
@@ -59,19 +97,21 @@ def warn_of_saturation(group: Group) -> None:
             )
 
 
-def replan(group: Group, position: int) -> bool:
-    """Plan the group again if the user has changed an option, and say whether they had."""
-    if len(group["params"]) != len(group["plans"]):
-        raise ValueError("params cannot change in a run. Add parameters with add_param_group.")
+def replan(group: Group, position: int) -> None:
+    """Plan the group again if an option has changed, or if its plans are for other shapes.
+
+    That happens when a weight is resized or a lazy one is made, and under ZeRO, which copies one
+    process's groups to the others.
+    """
     planned = group["planned_options"]
-    if all(group[key] == value for key, value in planned.items()):
-        return False
+    unchanged = all(group[key] == value for key, value in planned.items())
+    if unchanged and list(map(shape_of, group["params"])) == group["parameter_shapes"]:
+        return
     group.update({key: plain(group[key]) for key in PLANNED})
     for key in PERMANENT:
         if group[key] != plain(planned[key]):
             raise ValueError(f"{key} cannot change in a run. Build a new optimizer.")
     _plan(group, position)
-    return True
 
 
 def _plan(group: Group, position: int) -> None:
@@ -83,7 +123,7 @@ def _plan(group: Group, position: int) -> None:
         plans.append([plan._asdict() for plan in sides])
     if group["share_budget"]:
         _check_pool({**group, "plans": plans})
-    group["plans"] = plans
+    group["plans"], group["parameter_shapes"] = plans, list(map(shape_of, group["params"]))
     group["planned_options"] = {key: group[key] for key in PLANNED}
 
 
@@ -104,7 +144,9 @@ def _check_pool(group: Group) -> None:
 def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
     """Refuse a weight that is off its manifold."""
     manifold, shape = group["manifold"], group["shape"]
-    if not is_on_manifold(parameter, manifold, shape):
+    with about(name):
+        near = is_on_manifold(parameter, manifold, shape)
+    if not near:
         extra = "" if shape is None else f", shape={shape}"
         raise ValueError(
             f"{name} is not on manifold={manifold!r}: its constraint error is "

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, TypedDict
@@ -67,6 +68,8 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 _SWITCHES = ("maximize", "nesterov")
 # Ignoring these would silently train something else.
 _UNSUPPORTED = ("amsgrad", "dampening")
+# Other libraries choose a geometry by these.
+_FOREIGN = ("c", "k", "curvature", "dim", "radius", "gain", "split")
 
 
 def suggestion(word: object, known: Iterable[object], cutoff: float = 0.6) -> str:
@@ -102,15 +105,34 @@ def check_keywords(options: Mapping[str, object], known: Iterable[str]) -> None:
             raise ValueError(f"{key} is not an option.{hint} The options are {list(known)}.")
 
 
-def check_group_keys(group: Mapping[str, object], known: Iterable[str]) -> None:
+def check_group_keys(group: Mapping[str, object], known: Iterable[str], manifold: object) -> None:
     """Refuse a key that looks like a mistyped option. Groups may carry other keys of any name."""
     known = [*known, *_SWITCHES]
-    for key in group:
-        if key in _UNSUPPORTED and group[key]:
+    for key, value in group.items():
+        if key in _UNSUPPORTED and value:
             raise ValueError(f"{key} is an option of torch.optim that geobis lacks. Leave it out.")
-        longer = any(str(key).startswith(f"{option}_") for option in known)
-        if key not in known and not longer and (hint := suggestion(key, known, cutoff=0.8)):
+        if key in _FOREIGN and manifold != "euclidean":
+            _check_foreign(key, value, manifold)
+        # Schedulers and trainers derive their keys from ours, as in max_momentum and lr_scale.
+        derived = any(f"_{option}_" in f"_{key}_" for option in known)
+        if not derived and (hint := suggestion(key, known, cutoff=0.8)):
             raise ValueError(f"The group's key {key!r} is not an option.{hint}")
+
+
+def _check_foreign(key: str, value: Any, manifold: object) -> None:
+    """Refuse a key that plainly asks for another geometry, and warn of one that may."""
+    if key in ("c", "k", "curvature") and manifold in ("lorentz", "poincare"):
+        if value != 1:
+            raise ValueError(
+                f"{key}={value!r} is not an option: the curvature is −1. For curvature −c, keep "
+                "the points here, and divide their distances by √c."
+            )
+    elif key == "dim" and manifold in ("sphere", "lorentz", "poincare") and value in (0, -2):
+        raise ValueError(f"dim={value} is not an option: each row is a point. Store the transpose.")
+    else:
+        warnings.warn(
+            f"The group's key {key!r} is not an option, and geobis ignores it.", stacklevel=1
+        )
 
 
 def check_number(name: str, value: object, below: float = math.inf, positive: bool = False) -> None:

@@ -5,11 +5,16 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from geobis.geometry.base import Geometry
 from geobis.geometry.constraints import locate
 from geobis.geometry.layout import Layout
 from geobis.optim.plan.choices import Plan
+
+State = dict[str, Any]
+
+SHAPED_LIKE_THE_WEIGHT = ("momentum", "master", "momentum_buffer", "exp_avg", "exp_avg_sq")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +49,23 @@ class Member(NamedTuple):
     #: Among all the optimizer's parameters. It names the parameter's random draws.
     position: int
     passes: tuple[Pass, ...]
+    #: The shapes that each of its state's tensors may have.
+    state_shapes: Mapping[str, Sequence[object]]
+
+
+class Ready(NamedTuple):
+    """A member that has passed the gate, with its gradient for this step."""
+
+    parameter: Tensor
+    name: str
+    position: int
+    passes: tuple[Pass, ...]
+    gradient: Tensor
+
+
+def shape_of(parameter: Tensor) -> tuple[int, ...] | None:
+    """None for a lazy parameter that has not yet been used."""
+    return None if is_lazy(parameter) else tuple(parameter.shape)
 
 
 def names_in(group: Mapping[str, Any], position: int) -> list[str]:
@@ -62,10 +84,23 @@ def members_of(groups: Sequence[Mapping[str, Any]]) -> dict[Tensor, Member]:
         names = names_in(group, position)
         for parameter, name, saved in zip(group["params"], names, group["plans"], strict=True):
             plans = tuple(Plan(**fields) for fields in saved)
-            if (kind := (parameter.shape, plans)) not in shared:
+            if (kind := (shape_of(parameter), plans)) not in shared:
                 shared[kind] = _passes(parameter, plans, group)
-            members[parameter] = Member(parameter, name, len(members), shared[kind])
+            shapes = _state_shapes(kind[0], shared[kind])
+            members[parameter] = Member(parameter, name, len(members), shared[kind], shapes)
     return members
+
+
+def _state_shapes(shape: object, passes: Sequence[Pass]) -> dict[str, Sequence[object]]:
+    shapes: dict[str, Sequence[object]] = {
+        key: [shape] for key in SHAPED_LIKE_THE_WEIGHT if shape is not None
+    }
+    for each in passes:
+        count, rows, _ = each.layout.oriented
+        shapes["pace"] = [(count,)]
+        shapes[each.key("proxy_sizes")] = [(count, rows)]
+        shapes[each.key("gradient_rms")] = [(count, rows), (count, 1)]
+    return shapes
 
 
 def _passes(parameter: Tensor, plans: Sequence[Plan], group: Mapping[str, Any]) -> tuple[Pass, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from geobis.analysis.budget import optimal_budget
-from geobis.geometry.base import Blocks, Direction
+from geobis.geometry.base import Blocks
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import widen
 from geobis.optim.batch import Batch
@@ -20,7 +20,6 @@ SMOOTHING = 0.8
 
 def scheduled_budget(
     batches: Sequence[Batch],
-    directions: Sequence[Direction],
     parts: Sequence[Blocks],
     rule: Rule,
     pooled: int,
@@ -30,7 +29,7 @@ def scheduled_budget(
     first = batches[0]
     state, key, step = first.states[0], first.this_pass.key("schedule"), first.step
     if key not in state or step < REFRESH_INTERVAL or step % REFRESH_INTERVAL == 0:
-        noises = [_hidden_noise(*pair, rule) for pair in zip(batches, directions, strict=True)]
+        noises = [_hidden_noise(*pair, rule) for pair in zip(batches, parts, strict=True)]
         fresh = _measure(parts, noises, pooled)
         past = SMOOTHING ** (REFRESH_INTERVAL if step > REFRESH_INTERVAL else 1)
         state[key] = [
@@ -50,14 +49,14 @@ def _measure(parts: Sequence[Blocks], noises: Sequence[float], pooled: int) -> t
     return squares, sum(sums) ** 2 / pooled if pooled > 1 else sum(part**2 for part in sums)
 
 
-def _hidden_noise(batch: Batch, direction: Direction, rule: Rule) -> float:
+def _hidden_noise(batch: Batch, blocks: Blocks, rule: Rule) -> float:
     """The gradient's mean square over the momentum's.
 
     Momentum hides minibatch noise from the scores, though the steps still add that noise up.
     """
     step = batch.step
-    averaged = _mean_square(batch.tangent_sizes(Matrices.of(direction.blend.settle())))
-    raw = _mean_square(batch.tangent_sizes(batch.gradient)) * rule.momentum_weight(step) ** 2
+    averaged = _mean_square(batch.tangent_sizes(Matrices.of(blocks.settle())))
+    raw = _mean_square(batch.gradient_sizes()) * rule.momentum_weight(step) ** 2
     # A young momentum averages fewer gradients by this factor, so it cannot yet show their noise.
     youth = (1 + rule.decay**step) / (1 - rule.decay**step)
     return youth * (max(raw / averaged, 1.0) if averaged else 1.0)

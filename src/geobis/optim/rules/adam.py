@@ -1,7 +1,7 @@
 """Adam, with a momentum whose memory lengthens while the gradients are noise."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
 import torch
@@ -12,11 +12,13 @@ from torch.optim.optimizer import ParamsT
 from geobis.geometry.base import Direction
 from geobis.geometry.layout import local_part
 from geobis.geometry.stiefel import matrix_sizes
+from geobis.kernels.matrices import is_wrapper
 from geobis.kernels.operands import Mix
-from geobis.optim.batch import Batch, State
+from geobis.optim.batch import Batch
 from geobis.optim.guard import Clearance
 from geobis.optim.optimizer import ManifoldOptimizer
 from geobis.optim.plan.options import Options, check_number, is_on, switched_on
+from geobis.optim.plan.passes import Pass, State
 from geobis.optim.rules.base import Rule
 
 MEMORY = 0.99
@@ -51,8 +53,14 @@ class AdamRule(Rule):
         # A dead row's momentum must fade faster than its divisor, or its steps would grow.
         self.least_pace = (1 - min(float(group["memory"]), self.second_decay)) / self.gain
 
+    @classmethod
+    def state_keys(cls, passes: Sequence[Pass]) -> list[str]:
+        if not passes:
+            return ["step", "exp_avg", "exp_avg_sq"]
+        return ["step", "momentum", *(each.key("gradient_rms") for each in passes)]
+
     def advance(self, batch: Batch) -> Direction:
-        sizes = batch.tangent_sizes(batch.gradient)
+        sizes = batch.gradient_sizes()
         # The root is kept, since the mean square of a large gradient would overflow.
         key = batch.this_pass.key("gradient_rms")
         rms = batch.read(key, 0.0, like=sizes).mul_(math.sqrt(self.second_decay))
@@ -117,6 +125,7 @@ class AdamRule(Rule):
         fused = all(
             weight.device.type in ("cpu", "cuda")
             and weight.is_floating_point()
+            and not is_wrapper(weight)
             and weight.stride() == gradient.stride() == mean.stride() == square.stride()
             for weight, gradient, mean, square in zip(
                 weights, gradients, means, squares, strict=True
@@ -139,7 +148,10 @@ class AdamRule(Rule):
             beta2=self.second_decay,
             lr=self.lr,
             weight_decay=self.weight_decay,
-            eps=self.eps,
+            # Below this, a gradient's square is zero in its type, and only eps would divide it.
+            eps=max(
+                self.eps, *(torch.finfo(kind).tiny ** 0.5 for kind in {w.dtype for w in weights})
+            ),
             maximize=self.maximize,
         )
         if clearance.peak > 1e15:

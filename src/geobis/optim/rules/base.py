@@ -5,15 +5,19 @@ divide by. It never learns how blocks are drawn or applied, and no kernel learns
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from geobis.geometry.base import Direction
-from geobis.optim.batch import Batch, State
+from geobis.optim.batch import Batch
 from geobis.optim.guard import Clearance
 from geobis.optim.plan.options import check_number, is_on
+from geobis.optim.plan.passes import Pass, State
+
+# A schedule that ends at zero may miss it by a rounding error of its first rate.
+RATE_ROUNDING = 1e-6
 
 
 class Rule(ABC):
@@ -26,12 +30,20 @@ class Rule(ABC):
     gain: float
 
     def __init__(self, group: Mapping[str, Any]) -> None:
-        check_number("lr", group["lr"])
+        lr = group["lr"]
+        if "initial_lr" in group and -RATE_ROUNDING * group["initial_lr"] < lr < 0:
+            lr = 0.0
+        check_number("lr", lr)
         check_number("weight_decay", group["weight_decay"])
-        self.lr, self.weight_decay = float(group["lr"]), float(group["weight_decay"])
+        self.lr, self.weight_decay = float(lr), float(group["weight_decay"])
         self.maximize = is_on(group, "maximize")
         #: Every weight of the gradient takes this sign.
         self.sign = -1.0 if self.maximize else 1.0
+
+    @classmethod
+    def state_keys(cls, passes: Sequence[Pass]) -> list[str]:
+        """What a parameter's state holds once it has stepped. A Euclidean one has no passes."""
+        return ["step"] if passes else []
 
     def momentum_weight(self, step: int) -> float:
         """The momentum's size after this many equal gradients of size 1."""

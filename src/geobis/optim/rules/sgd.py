@@ -11,10 +11,11 @@ from geobis.geometry.base import Direction
 from geobis.geometry.layout import local_part
 from geobis.kernels.operands import JUST_GRADIENT, Mix, gated
 from geobis.kernels.reference import mix_tensors
-from geobis.optim.batch import Batch, State
+from geobis.optim.batch import Batch
 from geobis.optim.guard import Clearance
 from geobis.optim.optimizer import ManifoldOptimizer
 from geobis.optim.plan.options import Options, check_number, is_on, switched_on
+from geobis.optim.plan.passes import State
 from geobis.optim.rules.base import Rule
 
 
@@ -47,6 +48,9 @@ class SGDRule(Rule):
         # Without a momentum to mix it with, the gradient's weight goes into the rate.
         rate = self.lr * float(followed.gradient) if stored is None else self.lr
         for weight, gradient, state in zip(weights, gradients, states, strict=True):
+            # PyTorch adds a sparse tensor in the wrong place if the other has a storage offset.
+            if gradient.is_sparse and (stored is not None or weight.storage_offset()):
+                gradient = gradient.to_dense()
             if stored is not None:
                 if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(weight)

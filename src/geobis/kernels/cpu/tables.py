@@ -1,0 +1,248 @@
+"""The dense step of a table, with no copy of it.
+
+In every space, all that a step needs is a sum of three rows: the point x, the gradient g and the
+momentum m. So one pass finds their dot products, in float64, and a second writes the sums. Only
+the weights differ, and `geobis.geometry` has their formulas in PyTorch. On the hyperboloid the
+three rows leave out the first coordinate, the time.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from geobis.kernels.cpu.mixing import NEGLIGIBLE
+from geobis.kernels.cpu.simd import (
+    add_totals,
+    advance,
+    flush,
+    inlined,
+    kernel,
+    lanes,
+    load_until,
+    load_wide,
+    pointer,
+    splat,
+    start,
+    store_narrow,
+    store_until,
+    total,
+)
+
+SPACES = ("sphere", "lorentz", "poincare")
+SPHERE, LORENTZ, POINCARE = range(3)
+RETRACTIONS = ("cayley", "exp", "qr", "polar")
+CAYLEY, EXPONENTIAL = range(2)
+# One row's arithmetic is a long chain, so each stage takes a block of rows, which overlap.
+BLOCK = 16
+# A row's numbers in scratch: its dot products, and in time the weights of what is written.
+XX, XG, GG, XM, GM, MM = range(6)
+CAREFUL, NUMBERS = 8, 12
+# A squared norm is summed anew where the dot products would lose more than this share of it.
+CANCELLATION = 0.01
+
+
+@inlined
+def _add_dots(rows: Any, has_momentum: bool, width: int, dots: Any) -> None:
+    xx = xg = gg = xm = gm = mm = zero = splat(dots, 0.0)
+    for column in range(0, width, lanes(dots)):
+        x, g = load_wide(rows[0], column, width), load_wide(rows[1], column, width)
+        xx, xg, gg = xx + x * x, xg + x * g, gg + g * g
+        if has_momentum:
+            m = load_wide(rows[2], column, width)
+            xm, gm, mm = xm + x * m, gm + g * m, mm + m * m
+    add_totals(dots, xx, xg, gg, xm)
+    if has_momentum:
+        add_totals(advance(dots, GM), gm, mm, zero, zero)
+
+
+@kernel
+def _summed(
+    rows: Any, width: int, weights: Any, keep: float, gain: float, like: Any
+) -> tuple[float, float]:
+    """x·y and y·y for y = keep·x + gain·f, where f is the rows' sum with these weights."""
+    a, b, c = splat(like, weights[0]), splat(like, weights[1]), splat(like, weights[2])
+    xy = yy = splat(like, 0.0)
+    for column in range(0, width, lanes(like)):
+        x, g = load_wide(rows[0], column, width), load_wide(rows[1], column, width)
+        f = a * x + b * g + c * load_wide(rows[2], column, width)
+        y = splat(like, keep) * x + splat(like, gain) * f
+        xy, yy = xy + x * y, yy + y * y
+    return total(xy), total(yy)
+
+
+@inlined
+def _products(rows: Any, width: int, weights: Any, dots: Any) -> tuple[float, float]:
+    """x·f and f·f, where f is the rows' sum with these weights. It marks a row that cancels."""
+    a, b, c = weights
+    own = a * a * dots[XX] + b * b * dots[GG] + c * c * dots[MM]
+    squares = own + 2 * (a * b * dots[XG] + a * c * dots[XM] + b * c * dots[GM])
+    if squares < CANCELLATION * own:
+        dots[CAREFUL] = 1
+        return _summed(rows, width, weights, 0.0, 1.0, dots)
+    return a * dots[XX] + b * dots[XG] + c * dots[XM], squares
+
+
+@inlined
+def _in_frame(space: int, rows: Any, dots: Any) -> tuple[float, float]:
+    """The weights of x and g in the gradient's coordinates."""
+    if space == SPHERE:
+        return -dots[XG], 1.0
+    if space == LORENTZ:
+        return advance(rows[1], -1)[0] + dots[XG] / (1.0 + advance(rows[0], -1)[0]), 1.0
+    return 0.0, (1 - dots[XX]) / 2
+
+
+@inlined
+def _travel(
+    space: int, retraction: int, rows: Any, xx: float, xf: float, length: float, distance: float
+) -> tuple[float, float]:
+    """The weights of x and f in the new row, before its projection."""
+    if space == SPHERE:
+        if retraction == EXPONENTIAL:
+            return np.cos(distance), -np.sin(distance) / length
+        return 1 - distance**2 / 4 if retraction == CAYLEY else 1.0, -distance / length
+    # Both hyperbolic functions from one exponential, which keeps a short step's digits.
+    grown, along = np.expm1(distance), -xf / length
+    if space == LORENTZ:
+        half = grown / (2 * (1 + grown))
+        sinh, cosh = half * (grown + 2), 1 + half * grown
+        return cosh + sinh * along / (1.0 + advance(rows[0], -1)[0]), -sinh / length
+    shift = grown / (grown + 2)
+    cross = 1 + 2 * shift * along
+    divisor = cross + xx * shift**2
+    return (cross + shift**2) / divisor, -(1 - xx) * shift / (divisor * length)
+
+
+@kernel
+def _write_wide(rows: Any, has_momentum: bool, width: int, weights: Any) -> None:
+    """`weights` are those of x, g and m in f and in the new m, then of x and f in the new x."""
+    a, b, c = splat(weights, weights[0]), splat(weights, weights[1]), splat(weights, weights[2])
+    d, e, h = splat(weights, weights[3]), splat(weights, weights[4]), splat(weights, weights[5])
+    keep, gain = splat(weights, weights[6]), splat(weights, weights[7])
+    for column in range(0, width, lanes(weights)):
+        x, g = load_wide(rows[0], column, width), load_wide(rows[1], column, width)
+        m = load_wide(rows[2], column, width)
+        store_narrow(rows[0], column, width, keep * x + gain * (a * x + b * g + c * m))
+        if has_momentum:
+            stored = flush(d * x + e * g + h * m, splat(weights, NEGLIGIBLE))
+            store_narrow(rows[2], column, width, stored)
+
+
+@inlined
+def _write(rows: Any, has_momentum: bool, width: int, weights: Any) -> None:
+    """The same in the table's own precision, for a row whose terms do not cancel."""
+    like, gain = rows[0], weights[7]
+    a = splat(like, weights[6] - 1 + gain * weights[0])
+    b, c = splat(like, gain * weights[1]), splat(like, gain * weights[2])
+    d, e, h = splat(like, weights[3]), splat(like, weights[4]), splat(like, weights[5])
+    for column in range(0, width, lanes(like)):
+        x, g = load_until(rows[0], column, width), load_until(rows[1], column, width)
+        m = load_until(rows[2], column, width)
+        # A small sum added last keeps its low bits.
+        store_until(rows[0], column, width, x + (a * x + b * g + c * m))
+        if has_momentum:
+            store_until(
+                rows[2], column, width, flush(d * x + e * g + h * m, splat(like, NEGLIGIBLE))
+            )
+
+
+@inlined
+def _rows(point: int, gradient: int, momentum: int, offset: int, like: Any) -> Any:
+    """With no momentum, the gradient stands in for it, and gets no weight."""
+    first, second = pointer(point, like), pointer(gradient, like)
+    third = pointer(momentum or gradient, like)
+    return advance(first, offset), advance(second, offset), advance(third, offset)
+
+
+@kernel
+def frame_sizes(
+    first_task: int, last_task: int, space: int, points: Any, gradients: Any, width: int, sizes: Any
+) -> None:
+    """The root mean square of each gradient row's coordinates. A task is a block of one table."""
+    height, scratch, skipped = sizes.shape[1], np.empty(BLOCK * NUMBERS), int(space == LORENTZ)
+    blocks = -(-height // BLOCK)
+    for task in range(first_task, last_task):
+        index, top = task // blocks, task % blocks * BLOCK
+        scratch[:] = 0.0
+        for stage in range(2):
+            for row in range(top, min(top + BLOCK, height)):
+                rows = _rows(points[index], gradients[index], 0, row * width + skipped, sizes)
+                dots = advance(start(scratch), (row - top) * NUMBERS)
+                if stage == 0:
+                    _add_dots(rows, False, width - skipped, dots)
+                    continue
+                along, stretch = _in_frame(space, rows, dots)
+                _, squares = _products(rows, width - skipped, (along, stretch, 0.0), dots)
+                sizes[index, row] = np.sqrt(squares / width)
+    # Numba frees an array after its last use, and pointers into it do not count as uses.
+    scratch[0] = 0
+
+
+@inlined
+def _weigh(
+    space: int, retraction: int, rows: Any, width: int, mix: Any, limits: Any, numbers: Any
+) -> None:
+    """Replace a row's dot products by the weights for `_write`, and move the time."""
+    rate, longest, bound = limits
+    along, stretch = _in_frame(space, rows, numbers)
+    normal = numbers[XM] if space == SPHERE else 0.0
+    followed = mix[1] * along - mix[0] * normal, mix[1] * stretch, mix[0]
+    xx, (xf, ff) = numbers[XX], _products(rows, width, followed, numbers)
+    # A row with nothing to follow keeps its bits.
+    keep, gain = 1.0, 0.0
+    if ff > 0:
+        length = np.sqrt(ff)
+        keep, gain = _travel(space, retraction, rows, xx, xf, length, min(rate * length, longest))
+        own = keep * keep * xx + gain * gain * ff
+        squares = own + 2 * keep * gain * xf
+        if squares < own / 2:
+            numbers[CAREFUL] = 1
+            _, squares = _summed(rows, width, followed, keep, gain, numbers)
+        if space == SPHERE or squares > bound * bound:
+            factor = (1.0 if space == SPHERE else bound) / np.sqrt(squares)
+            keep, gain, squares = factor * keep, factor * gain, factor * factor * squares
+        # A long step would leave the old row's rounding in a much smaller new one.
+        if not (0.5 < keep < 2 and abs(gain) < 1e30):
+            numbers[CAREFUL] = 1
+        if space == LORENTZ:
+            advance(rows[0], -1)[0] = np.sqrt(1 + squares)
+    numbers[0], numbers[1], numbers[2] = followed
+    numbers[3], numbers[4], numbers[5] = mix[3] * along - mix[2] * normal, mix[3] * stretch, mix[2]
+    numbers[6], numbers[7] = keep, gain
+
+
+@kernel
+def move_rows(
+    first_task: int,
+    last_task: int,
+    space: int,
+    retraction: int,
+    addresses: Any,
+    weights: Any,
+    scales: Any,
+    width: int,
+    step_size: float,
+    longest: float,
+    bound: float,
+) -> None:
+    """Step blocks of rows, in tables whose `addresses` and `weights` are as for `turn_cells`."""
+    height, scratch, skipped = scales.shape[1], np.empty(BLOCK * NUMBERS), int(space == LORENTZ)
+    blocks = -(-height // BLOCK)
+    for task in range(first_task, last_task):
+        index, top = task // blocks, task % blocks * BLOCK
+        gradient, momentum, point = addresses[0, index], addresses[1, index], addresses[2, index]
+        mix, scratch[:] = advance(start(weights), 4 * index), 0.0
+        for stage in range(3):
+            for row in range(top, min(top + BLOCK, height)):
+                rows = _rows(point, gradient, momentum, row * width + skipped, scales)
+                numbers = advance(start(scratch), (row - top) * NUMBERS)
+                if stage == 0:
+                    _add_dots(rows, momentum != 0, width - skipped, numbers)
+                elif stage == 1:
+                    limits = step_size / scales[index, row], longest, bound
+                    _weigh(space, retraction, rows, width - skipped, mix, limits, numbers)
+                elif numbers[CAREFUL]:
+                    _write_wide(rows, momentum != 0, width - skipped, numbers)
+                else:
+                    _write(rows, momentum != 0, width - skipped, numbers)
+    scratch[0] = 0

@@ -1,0 +1,44 @@
+"""How a module stores its matrices. Nothing else in the library knows a kind of layer."""
+
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+_GATES = {nn.GRU: 3, nn.GRUCell: 3, nn.LSTM: 4, nn.LSTMCell: 4}
+
+
+class Storage(NamedTuple):
+    """What a parameter's module tells of it."""
+
+    #: Its matrices, and its rows for a manifold of vectors. None where its own shape says it all.
+    matrices: tuple[int, ...] | None = None
+    rows: tuple[int, ...] | None = None
+    #: Its rows are the layer's inputs, where those of `nn.Linear` are outputs.
+    transposed: bool = False
+    #: The row of an embedding that stands for nothing.
+    padding: int | None = None
+    #: A convolution's windows overlap, so the layer is not orthogonal though its filters are.
+    overlapping: bool = False
+
+
+def storage_of(module: nn.Module, attribute: str, parameter: Tensor) -> Storage:
+    """How this module holds the parameter that it has under this name."""
+    for kind, gates in _GATES.items():
+        if isinstance(module, kind) and attribute.startswith(("weight_ih", "weight_hh")):
+            shape = gates, parameter.shape[0] // gates, parameter.shape[-1]
+            return Storage(shape, shape)
+    if attribute != "weight":
+        return Storage()
+    if isinstance(module, nn.modules.conv._ConvNd):
+        # Each group of channels is a layer of its own.
+        channels = module.in_channels if module.transposed else module.out_channels
+        whole, apart = (channels, -1), (module.groups, channels // module.groups, -1)
+        windows = zip(module.kernel_size, module.stride, module.dilation, strict=True)
+        overlapping = any((size - 1) * gap >= stride for size, stride, gap in windows)
+        return Storage(
+            apart if module.groups > 1 else whole, whole, module.transposed, None, overlapping
+        )
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return Storage(padding=module.padding_idx)
+    # GPT-2's dense layer. Importing its class would make transformers a dependency.
+    return Storage(transposed=any(kind.__name__ == "Conv1D" for kind in type(module).__mro__))
