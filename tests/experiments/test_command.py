@@ -145,12 +145,13 @@ def test_labels_are_shown_as_they_were_typed(command, config, tmp_path, monkeypa
     assert list(map(html.unescape, cells)) == legend
 
 
-def test_a_run_that_diverges_never_reaches_the_best(command, tmp_path):
+@pytest.mark.parametrize("task", ['"adding"\nlength = 4\nhidden = 4', '"mlp"'])
+def test_a_run_that_diverges_never_reaches_the_best(command, tmp_path, task):
     config = tmp_path / "wild.toml"
-    keys = 'task = "adding"\nlength = 4\nhidden = 4\nsteps = 9\noptimizer = "unconstrained"'
+    keys = f'task = {task}\nsteps = 9\noptimizer = "unconstrained"'
     config.write_text(f"version = 1\n[settings]\n{keys}\nlr = 1e30")
     command("reproduce", config, "--output", tmp_path)
-    assert re.search(r"\| nan +\| never", command("report", tmp_path))
+    assert re.search(r"\| never +\| nan", command("report", tmp_path))
 
 
 def test_operations_are_counted_and_timed(command):

@@ -234,6 +234,9 @@ def without(state, *path):
         (lambda s: s["state"][0].update(pace=torch.ones(7)), r"square.weight.*pace.*\(7,\)"),
         (lambda s: s["state"][2]["momentum"].fill_(torch.nan), "wide.weight holds a NaN"),
         (lambda s: s["param_groups"][0]["plans"][0][0].update(cell_size=0), "is no plan"),
+        (lambda s: s["state"][0]["momentum"].fill_(torch.inf), "square.weight holds.*infinity"),
+        (lambda s: s["state"][3]["exp_avg_sq"].neg_(), "exp_avg_sq of square.bias is negative"),
+        (lambda s: s["state"][0].update(gradient_rms=torch.ones(1, 1)), "gradient_rms has shape"),
         (lambda s: s["param_groups"][0].update(betas=(2, 2)), "betas=2"),
     ],
 )
@@ -259,10 +262,24 @@ def test_a_model_cast_up_from_half_precision_gets_its_masters(half):
     assert not any("master" in state for state in optimizer.state.values())
 
 
-def test_a_rounded_weight_cast_up_before_it_has_a_master_is_refused():
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_a_cast_from_bfloat16_leaves_no_error_of_that_type(dtype, steps):
     model, optimizer = build(dtype=torch.bfloat16)
-    with pytest.raises(ValueError, match=r"square.weight is not on.*project_"):
-        train(model.float(), optimizer, [0])
+    train(train(model, optimizer, range(steps)).to(dtype), optimizer, [2])
+    assert geobis.constraint_error(model.tall.weight) < max(2 * torch.finfo(dtype).eps, 1e-6)
+
+
+def test_a_users_own_state_is_left_alone_and_loads():
+    model, optimizer = build()
+    own = {"count": torch.tensor(2**40 + 1), "slow": torch.ones(2, dtype=torch.complex64)}
+    optimizer.state[model.tall.weight].update(copy.deepcopy(own))
+    optimizer.state["epoch"] = 3
+    for _ in "12":
+        optimizer.load_state_dict(optimizer.state_dict())
+        train(model, optimizer, [0])
+    assert_identical({key: optimizer.state[model.tall.weight][key] for key in own}, own)
+    assert optimizer.state["epoch"] == 3
 
 
 def test_an_old_state_of_a_grouped_convolution_goes_on_as_one_matrix():
@@ -280,10 +297,10 @@ def test_an_old_state_of_a_grouped_convolution_goes_on_as_one_matrix():
     old, new = start({"*.weight": {"shape": (8, -1)}}), start(["*.weight"])
     new[0].load_state_dict(go_on(*old).state_dict())
     saved = saved_and_loaded(old[1].state_dict())
-    with pytest.raises(ValueError, match="groups of"):
-        new[1].load_state_dict(saved)
     for group in saved["param_groups"]:
         group["format_version"] = 2
     with pytest.warns(UserWarning, match="grouped convolution 0.weight"):
         new[1].load_state_dict(saved)
     assert_identical(go_on(*new), go_on(*old))
+    with pytest.warns(UserWarning, match="grouped convolution 0.weight"):
+        start(["*.weight"])[1].load_state_dict(new[1].state_dict())

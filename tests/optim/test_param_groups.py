@@ -98,7 +98,6 @@ def test_a_fresh_weight_is_not(shape, initialise):
     [
         ("sphere", torch.float32),
         ("sphere", torch.bfloat16),
-        ("lorentz", torch.float32),
         ("poincare", torch.float32),
     ],
 )
@@ -111,6 +110,19 @@ def test_a_padding_row_stays_zero(manifold, dtype, sparse):
     assert not table.weight[3].any()
     others = table.weight[torch.arange(20) != 3]
     assert geobis.constraint_error(others, manifold) < 3 * torch.finfo(dtype).eps
+
+
+def test_on_the_hyperboloid_a_padding_row_is_the_origin():
+    table = nn.Embedding(9, 3, padding_idx=3)
+    fit(table, torch.arange(9), lorentz="weight")
+    assert table.weight[3].tolist() == [1, 0, 0]
+
+
+def test_filters_that_are_orthonormal_only_as_one_matrix_are_warned_of():
+    model = nn.Conv1d(8, 8, 1, groups=2)
+    nn.init.orthogonal_(model.weight)
+    with pytest.raises(UserWarning, match=r"weight, .*as one matrix.*shape"):
+        geobis.param_groups(model, orthogonal="weight")
 
 
 def test_rows_outside_the_ball_are_warned_of():

@@ -1,5 +1,6 @@
 """What a run measures, and the loop that measures it."""
 
+import math
 import time
 from collections.abc import Callable
 
@@ -32,6 +33,11 @@ class Result(Measured):
     @property
     def final(self) -> Point:
         return self.curve[-1]
+
+    @property
+    def diverged(self) -> bool:
+        # An accuracy stays finite even when the weights do not.
+        return not math.isfinite(self.final.score + (self.constraint_error or 0))
 
     def reaching(self, target: float) -> Point | None:
         """The first evaluation after the start that is at least as good as `target`."""

@@ -123,6 +123,8 @@ class Geometry(ABC):
     )
     #: Each row is a point of its own, so a vector is valid, and rows can be stepped alone.
     rowwise = False
+    #: A row of zeros is off the manifold, but one in a table may stand for padding.
+    takes_zero_row = False
     #: Rounding errors add up over the steps, unless `correct` is called now and then.
     drifts = False
 
@@ -145,9 +147,13 @@ class Geometry(ABC):
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
         """The size of an entry of a momentum, judged by its tangent part alone.
 
-        It is about σ for noise of deviation σ, and has the shape (count, rows) or (count, 1). An
+        It is about σ for noise of deviation σ, and has the shape (count, `size_count`). An
         estimate may vary with `step`, so that its errors average out.
         """
+
+    def size_count(self, rows: int, columns: int) -> int:
+        """How many sizes each matrix has: one for each row, or one in all."""
+        return rows
 
     def gradient_sizes(self, points: Matrices, gradient: Matrices, step: int) -> Tensor:
         """The same for a Euclidean gradient, which differs where momenta are held in a frame."""

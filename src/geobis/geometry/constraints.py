@@ -47,11 +47,12 @@ def _padding(matrices: Tensor) -> Tensor:
 def project_but_padding(geometry: Geometry, matrices: Tensor) -> Tensor:
     """The nearest points on the manifold, but for a padding row."""
     projected = geometry.project(matrices)
-    return projected.masked_fill(_padding(matrices), 0) if geometry.rowwise else projected
+    return projected.masked_fill(_padding(matrices), 0) if geometry.takes_zero_row else projected
 
 
 @torch.no_grad()
-def _error(tensor: Tensor, manifold: str, shape: Sequence[int] | None, padded: bool) -> float:
+def violation(tensor: Tensor, manifold: str, shape: Sequence[int] | None, padded: bool) -> float:
+    """As `constraint_error`, leaving out a padding row if the table may have one."""
     if manifold == "euclidean":
         return 0.0
     geometry, layout = locate(tensor, {"manifold": manifold, "shape": shape})
@@ -60,7 +61,7 @@ def _error(tensor: Tensor, manifold: str, shape: Sequence[int] | None, padded: b
         if not geometry.rowwise:
             return float(geometry.error(matrices))
         rows = matrices.flatten(0, 1)
-        if padded and (padding := _padding(matrices).flatten()).any():
+        if padded and geometry.takes_zero_row and (padding := _padding(matrices).flatten()).any():
             rows = rows[~padding]
         chunks = rows.split(max(CHUNK // layout.columns, 1))
         return float(torch.stack([geometry.error(chunk) for chunk in chunks]).max())
@@ -71,7 +72,7 @@ def is_on_manifold(
 ) -> bool:
     """Whether the tensor is as near as a careful construction in its type leaves it."""
     tolerance = 2 * torch.finfo(tensor.dtype).eps if tensor.dtype in HALF_TYPES else 1e-4
-    return _error(tensor, manifold, shape, padded) <= tolerance
+    return violation(tensor, manifold, shape, padded) <= tolerance
 
 
 def constraint_error(
@@ -95,7 +96,7 @@ def constraint_error(
         >>> constraint_error(2 * torch.eye(3))
         3.0
     """
-    return _error(tensor, manifold, shape, padded=False)
+    return violation(tensor, manifold, shape, padded=False)
 
 
 @torch.no_grad()

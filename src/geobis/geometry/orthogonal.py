@@ -61,11 +61,14 @@ class Orthogonal(Geometry):
             excess /= torch.linalg.matrix_norm(excess, keepdim=True).clamp_(min=0.25) * 4
             point[..., begin : begin + PANEL] -= point[..., : begin + PANEL] @ excess
 
+    def size_count(self, rows: int, columns: int) -> int:
+        # With one size for each row, a thin matrix's generator would no longer have low rank.
+        return rows if rows == columns else 1
+
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
         sizes = generator_sizes(points, vectors, step)
-        if points.rows == points.columns:
+        if self.size_count(points.rows, points.columns) == points.rows:
             return sizes
-        # With one size for each row, a thin matrix's generator would no longer have low rank.
         return matrix_sizes(sizes) * math.sqrt(points.rows / points.columns)
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:

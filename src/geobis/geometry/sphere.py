@@ -10,6 +10,8 @@ from geobis.kernels.rotations import ANGLES
 class Sphere(Product):
     """The unit sphere, with gradient g − (g·x)x. Its QR and polar retractions both normalise."""
 
+    takes_zero_row = True
+
     def project(self, matrices: Tensor) -> Tensor:
         norms = row_norms(matrices)
         # Every point of the sphere is equally near to zero.

@@ -79,14 +79,12 @@ class Batch:
         """The same for the momentum, or for a mix that holds it."""
         return self.geometry.tangent_sizes(self.points, vectors, self.step)
 
-    def read(self, key: str, start: float, like: Tensor | None = None) -> Tensor:
-        """A copy of a state with a number for each matrix, or for whatever `like` has one for."""
+    def read(self, key: str, start: float) -> Tensor:
+        """A copy of a state with a number for each matrix or row, which begins at `start`."""
         for state in self.states:
             if key not in state:
-                count, rows, _ = self.this_pass.layout.oriented
-                tail = () if like is None else like.shape[1:] if self._touched is None else (rows,)
-                point = self.points.like
-                state[key] = point.new_full((count, *tail), start, dtype=point.dtype.to_real())
+                like, shape = self.points.like, self.members[0].state_shapes[key]
+                state[key] = like.new_full(shape, start, dtype=like.dtype.to_real())
         held = [state[key] for state in self.states]
         return torch.cat(held) if self._touched is None else held[0][:, self._touched]
 
@@ -116,7 +114,7 @@ class Batch:
             key, followed = self.this_pass.key("proxy_sizes"), direction.blend.settle()
             # Only the ratios of scores matter, so the average needs no correction for its start.
             fresh = backend(followed).row_sizes(followed)
-            self.write(key, self.read(key, 0.0, fresh).lerp(fresh, 1 - PROXY_SMOOTHING))
+            self.write(key, self.read(key, 0.0).lerp(fresh, 1 - PROXY_SMOOTHING))
             direction = direction._replace(proxy_sizes=self.read(key, 0.0))
         return self.geometry.blocks(self.points, direction, self.plan.split)
 

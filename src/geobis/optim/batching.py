@@ -35,7 +35,7 @@ def batches_of(
         parameter, state = member.parameter, states[member.parameter]
         follow(parameter, state)
         state["step"] = int(state.get("step", 0)) + 1
-        stepped_copy(parameter, state, member.passes[0])
+        stepped_copy(member, state)
         kind = member.passes, parameter.dtype, parameter.device, state["step"]
         alike[kind if _may_join(member, options) else member.position].append(member)
     lots = [lot for like in alike.values() for lot in _split(like)]

@@ -12,7 +12,7 @@ from geobis.optim.gate import check_state
 from geobis.optim.plan.choices import check_plan
 from geobis.optim.plan.groups import PERMANENT, PLANNED, Group, replan
 from geobis.optim.plan.options import check_options, plain
-from geobis.optim.plan.passes import Member, State, members_of, names_in
+from geobis.optim.plan.passes import SIZES, Member, State, members_of, names_in
 from geobis.optim.rules.base import Rule
 
 _AFRESH = "Load the model's weights alone, and start this optimizer afresh."
@@ -34,8 +34,10 @@ def checked(
         pairs = enumerate(zip(saved["param_groups"], groups, strict=True))
         completed = [_completed(*pair, position, rule) for position, pair in pairs]
         keys = [key for group in saved["param_groups"] for key in group["params"]]
-        if strays := [key for key in saved["state"] if key not in set(keys)]:
-            raise KeyError(f"a parameter for the state {strays[0]!r}")
+        # Other entries are the user's own, which `torch.optim` allows.
+        others = saved["state"].keys() - keys
+        if strays := sorted(repr(key) for key in others if str(key).isdigit()):
+            raise KeyError(f"a parameter for the state {strays[0]}")
         for member, key in zip(members_of(completed).values(), keys, strict=True):
             _check_values(member, saved["state"].get(key, {}), rule)
     except (KeyError, TypeError, AttributeError) as error:
@@ -102,12 +104,18 @@ def _check_values(member: Member, state: State, rule: type[Rule]) -> None:
         check_state(member, state)
     except ValueError as error:
         raise TypeError(f"{member.name}: {str(error).partition('. ')[0]}") from None
-    for key in rule.state_keys(member.passes) if state else ():
+    ours = state.keys() & {"step", *member.state_shapes}
+    for key in rule.state_keys(member.passes) if ours else ():
         if key not in state:
             raise KeyError(f"the {key} of {member.name}")
     step = state.get("step", 0)
     if not isinstance(step, Integral | Tensor) or not step >= 0:  # type: ignore[operator]
         raise TypeError(f"the step of {member.name} is {step!r}")
-    for key, value in state.items():
-        if isinstance(value, Tensor) and not value.is_meta and local_part(value).isnan().any():
-            raise TypeError(f"the {key} of {member.name} holds a NaN")
+    for key in sorted(ours - {"step"}):
+        if (values := local_part(state[key])).is_meta:
+            continue
+        # A free weight, and so its master, may hold an infinity on purpose.
+        if (values.isnan() if key == "master" else ~values.isfinite()).any():
+            raise TypeError(f"the {key} of {member.name} holds a NaN or an infinity")
+        if key in (*SIZES, "exp_avg_sq") and (values.real < 0).any():
+            raise TypeError(f"the {key} of {member.name} is negative")

@@ -21,7 +21,7 @@ def step_euclidean(
     own, weights, gradients = [states[parameter] for parameter in parameters], [], []
     for member, state in zip(members, own, strict=True):
         follow(member.parameter, state)
-        weights.append(stepped_copy(member.parameter, state, None).resolve_conj().resolve_neg())
+        weights.append(stepped_copy(member, state).resolve_conj().resolve_neg())
         gradients.append(local_part(member.gradient).to(weights[-1].dtype))
     rule.step_euclidean(weights, gradients, own, clearance)
     for parameter, weight in zip(parameters, weights, strict=True):

@@ -47,10 +47,10 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
 def grouped_as_saved(
     groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
-    """The live groups, arranged as a state of version 1 or 2 had them, where that differs.
+    """The live groups, arranged as they were saved if a grouped convolution was then one matrix.
 
-    `param_groups` then took a grouped convolution for one matrix. The stored weights and moments
-    fit only that view, so such a run goes on with it.
+    Up to version 2, `param_groups` took it so. The stored weights and moments fit only that view,
+    so such a run goes on with it, through all its later checkpoints.
     """
     live = {
         name: (parameter, group)
@@ -58,7 +58,7 @@ def grouped_as_saved(
         for name, parameter in zip(group.get("names", ()), group["params"], strict=False)
     }
     names = [name for group in saved for name in group.get("names", ())]
-    if saved[0]["format_version"] > 2 or sorted(names) != sorted(live):
+    if sorted(names) != sorted(live):
         return groups
     regrouped, joined = [], []
     for stored in saved:
@@ -66,7 +66,8 @@ def grouped_as_saved(
             return groups
         shape = plain(stored.get("shape"))
         for name, (parameter, group) in zip(stored["names"], found, strict=True):
-            if group["shape"] != shape and parameter.ndim > 2 and shape == (len(parameter), -1):
+            apart = len(group["shape"] or ()) == 3 and group["shape"][-1] == -1
+            if apart and shape == (len(parameter), -1):
                 joined.append(name)
         parameters = [parameter for parameter, _ in found]
         regrouped.append(

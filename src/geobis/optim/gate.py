@@ -55,9 +55,9 @@ def readable_gradient(member: Member, state: Mapping[str, Any]) -> Tensor:
 def check_state(member: Member, state: Mapping[str, Any]) -> None:
     """Refuse state tensors that do not fit the parameter."""
     for key, value in state.items():
-        if (shapes := member.state_shapes.get(key)) is None:
+        if (shape := member.state_shapes.get(key)) is None:
             continue
-        if not isinstance(value, Tensor) or value.shape not in shapes:
+        if not isinstance(value, Tensor) or value.shape != shape:
             held = (
                 f"has shape {tuple(value.shape)}" if isinstance(value, Tensor) else "is no tensor"
             )

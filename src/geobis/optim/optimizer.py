@@ -115,7 +115,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             accepted.update(checked(migrated(saved), groups, self._kind, self._rule))
             self.param_groups = groups
             # The base class would round every state tensor to its parameter's type.
-            return {**accepted, "state": {}}
+            keys = {key for group in accepted["param_groups"] for key in group["params"]}
+            others = {key: value for key, value in accepted["state"].items() if key not in keys}
+            return {**accepted, "state": others}
 
         def restore(_: object) -> None:
             for group, saved in zip(self.param_groups, accepted["param_groups"], strict=True):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from geobis.geometry.layout import HALF_TYPES
 from geobis.optim.gate import readable_gradient
 from geobis.optim.masters import has_fitting_master
 from geobis.optim.plan.groups import Group, check_on_manifold, check_statistics, replan
@@ -13,7 +14,7 @@ from geobis.optim.plan.passes import Member, Ready, State, members_of
 
 def _stamp(parameter: Tensor) -> tuple[object, ...]:
     # A cast, like any assignment to `.data`, leaves the version as it is.
-    return parameter._version, parameter.dtype, parameter.shape
+    return parameter.dtype, parameter._version, parameter.shape
 
 
 class Roster:
@@ -57,14 +58,16 @@ class Roster:
         return active
 
     def _ready(self, member: Member, state: State, group: Group) -> Ready:
-        parameter, name, position, passes, _ = member
+        parameter, name = member.parameter, member.name
         try:
             gradient = readable_gradient(member, state)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
         if group["statistics"]:
-            check_statistics(name, passes)
-        written = passes and self._stamps.get(parameter) != _stamp(parameter)
-        if written and not has_fitting_master(parameter, state):
-            check_on_manifold(parameter, name, group)
-        return Ready(parameter, name, position, passes, gradient)
+            check_statistics(name, member.passes)
+        recast = False
+        if member.passes and (seen := self._stamps.get(parameter)) != (now := _stamp(parameter)):
+            recast = seen is not None and seen[0] in HALF_TYPES and seen[1:] == now[1:]
+            if not recast and not has_fitting_master(parameter, state):
+                check_on_manifold(parameter, name, group)
+        return Ready(*member, gradient, recast)

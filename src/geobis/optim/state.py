@@ -2,29 +2,31 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from geobis.geometry.layout import working_type
-from geobis.optim.plan.passes import SHAPED_LIKE_THE_WEIGHT, State
+from geobis.optim.plan.passes import SHAPED_LIKE_THE_WEIGHT, SIZES, State
+
+
+def _type_for(key: str, parameter: Tensor) -> torch.dtype | None:
+    """None for a key that keeps its type: the step count, and any of the user's own."""
+    dtype = working_type(parameter.dtype)
+    return dtype if key in SHAPED_LIKE_THE_WEIGHT else dtype.to_real() if key in SIZES else None
 
 
 def restore_value(key: str, value: Any, parameter: Tensor) -> Any:
     """A copy of one saved value, on the parameter's device, at the precision of its step."""
     if not isinstance(value, Tensor):
         return list(value) if isinstance(value, list) else value
-    dtype = working_type(parameter.dtype)
-    if key not in SHAPED_LIKE_THE_WEIGHT:
-        dtype = value.dtype if key == "step" else dtype.to_real()
-    return value.detach().to(parameter.device, dtype, copy=True)
+    return value.detach().to(parameter.device, _type_for(key, parameter), copy=True)
 
 
 def follow(parameter: Tensor, state: State) -> None:
     """Bring the state along if its parameter was cast or moved since the last step."""
-    dtype, device = working_type(parameter.dtype), parameter.device
     for key, held in state.items():
-        if not isinstance(held, Tensor) or key == "step":
-            continue
-        wanted = dtype if key in SHAPED_LIKE_THE_WEIGHT else dtype.to_real()
-        if held.dtype != wanted or held.device != device or held.is_inference():
-            state.update({name: restore_value(name, state[name], parameter) for name in state})
-            return
+        dtype = _type_for(key, parameter)
+        if dtype and (
+            held.dtype != dtype or held.device != parameter.device or held.is_inference()
+        ):
+            state[key] = restore_value(key, held, parameter)

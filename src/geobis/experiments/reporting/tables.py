@@ -31,10 +31,7 @@ class Row:
 
     def time_to(self, target: float, clock: str) -> float:
         """The median over seeds, where a run that never gets there, or diverges, takes forever."""
-        points = [
-            result.reaching(target) if math.isfinite(result.final.score) else None
-            for result in self.results
-        ]
+        points = [None if result.diverged else result.reaching(target) for result in self.results]
         return median(elapsed(point, clock) if point else math.inf for point in points)
 
 

@@ -24,6 +24,10 @@ _OVERLAPPING = (
     "orthogonal. Its norm can reach the kernel's size, which voids a Lipschitz bound. Only a "
     "stride equal to the kernel size gives an orthogonal layer"
 )
+_AS_ONE_MATRIX = (
+    "the filters are orthonormal as one matrix, and each group of them will now be made so. To "
+    'resume a run that took them as one, give its pattern the option {"shape": (out_channels, -1)}'
+)
 
 
 def param_groups(
@@ -34,7 +38,7 @@ def param_groups(
     A match that is on its manifold is left untouched. The others are projected in place, and their
     names logged at level INFO to the logger `"geobis"`. A weight that is plainly no fresh random
     one also gets a warning. Each group of a convolution is one matrix of flattened filters, and so
-    is each gate of a GRU or LSTM. An embedding's padding row of zeros stays zero.
+    is each gate of a GRU or LSTM. An embedding's padding row is not moved onto the sphere.
 
     Args:
         model: The model.
@@ -75,6 +79,9 @@ def param_groups(
                 padded = storage.padding is not None
                 if not parameter.is_meta and not is_on_manifold(*view, padded):
                     cautions[loss_in_projecting(*view, storage.padding)].append(name)
+                    split = view[2] == storage.matrices != storage.rows
+                    if split and is_on_manifold(parameter, manifold, storage.rows):
+                        cautions[_AS_ONE_MATRIX].append(name)
                     strays.append((*view, padded))
             if manifold == "orthogonal" and storage.overlapping:
                 cautions[_OVERLAPPING].append(name)

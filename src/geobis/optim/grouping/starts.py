@@ -55,7 +55,7 @@ def loss_in_projecting(
 def project_start_(
     parameter: Tensor, manifold: str, shape: Sequence[int] | None, padded: bool
 ) -> None:
-    """As `project_`. An embedding's padding row of zeros stays zero."""
+    """As `project_`. On the sphere, an embedding's padding row of zeros stays zero."""
     geometry, layout = locate(parameter, {"manifold": manifold, "shape": shape})
     with full_precision():
         matrices = layout.read(parameter)

@@ -122,7 +122,8 @@ def check_group_keys(group: Mapping[str, object], known: Iterable[str], manifold
 def _check_foreign(key: str, value: Any, manifold: object) -> None:
     """Refuse a key that plainly asks for another geometry, and warn of one that may."""
     if key in ("c", "k", "curvature") and manifold in ("lorentz", "poincare"):
-        if value != 1:
+        # geoopt writes curvature −1 as c=1 or as k=−1, and its hyperboloid has k=1.
+        if value not in ((1, -1) if key != "c" else (1,)):
             raise ValueError(
                 f"{key}={value!r} is not an option: the curvature is −1. For curvature −c, keep "
                 "the points here, and divide their distances by √c."

@@ -15,6 +15,7 @@ from geobis.optim.plan.choices import Plan
 State = dict[str, Any]
 
 SHAPED_LIKE_THE_WEIGHT = ("momentum", "master", "momentum_buffer", "exp_avg", "exp_avg_sq")
+SIZES = ("pace", "gradient_rms", "gradient_rms_1", "proxy_sizes", "proxy_sizes_1")
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,8 +50,8 @@ class Member(NamedTuple):
     #: Among all the optimizer's parameters. It names the parameter's random draws.
     position: int
     passes: tuple[Pass, ...]
-    #: The shapes that each of its state's tensors may have.
-    state_shapes: Mapping[str, Sequence[object]]
+    #: The shape of each tensor that its state may hold.
+    state_shapes: Mapping[str, Any]
 
 
 class Ready(NamedTuple):
@@ -60,7 +61,10 @@ class Ready(NamedTuple):
     name: str
     position: int
     passes: tuple[Pass, ...]
+    state_shapes: Mapping[str, Any]
     gradient: Tensor
+    #: It was cast up from half precision, and is off its manifold by that rounding.
+    recast: bool
 
 
 def shape_of(parameter: Tensor) -> tuple[int, ...] | None:
@@ -91,15 +95,12 @@ def members_of(groups: Sequence[Mapping[str, Any]]) -> dict[Tensor, Member]:
     return members
 
 
-def _state_shapes(shape: object, passes: Sequence[Pass]) -> dict[str, Sequence[object]]:
-    shapes: dict[str, Sequence[object]] = {
-        key: [shape] for key in SHAPED_LIKE_THE_WEIGHT if shape is not None
-    }
+def _state_shapes(shape: object, passes: Sequence[Pass]) -> dict[str, object]:
+    shapes = dict.fromkeys(() if shape is None else SHAPED_LIKE_THE_WEIGHT, shape)
     for each in passes:
-        count, rows, _ = each.layout.oriented
-        shapes["pace"] = [(count,)]
-        shapes[each.key("proxy_sizes")] = [(count, rows)]
-        shapes[each.key("gradient_rms")] = [(count, rows), (count, 1)]
+        count, rows, columns = each.layout.oriented
+        shapes["pace"], shapes[each.key("proxy_sizes")] = (count,), (count, rows)
+        shapes[each.key("gradient_rms")] = count, each.geometry.size_count(rows, columns)
     return shapes
 
 

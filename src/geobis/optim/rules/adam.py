@@ -63,7 +63,7 @@ class AdamRule(Rule):
         sizes = batch.gradient_sizes()
         # The root is kept, since the mean square of a large gradient would overflow.
         key = batch.this_pass.key("gradient_rms")
-        rms = batch.read(key, 0.0, like=sizes).mul_(math.sqrt(self.second_decay))
+        rms = batch.read(key, 0.0).mul_(math.sqrt(self.second_decay))
         batch.write(key, rms.hypot_(sizes * math.sqrt(1 - self.second_decay)))
         rms.mul_(1 / math.sqrt(1 - self.second_decay**batch.step))
         followed = stored = Mix(self.decay, self.sign * self.gain)
@@ -113,6 +113,9 @@ class AdamRule(Rule):
             if "step" not in state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
                 state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in "12")
+            state["step"] = torch.as_tensor(
+                state["step"], dtype=torch.float32, device=weight.device
+            )
             for key in ("exp_avg", "exp_avg_sq"):
                 # A loaded state may come from a model that was stored otherwise.
                 if state[key].stride() != weight.stride():
