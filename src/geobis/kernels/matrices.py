@@ -50,11 +50,11 @@ class Matrices:
     def addresses(self) -> np.ndarray | None:
         """Where each matrix starts. None unless the parts are plain, alike and of their size."""
         like, size, each = self.like, self.rows * self.columns, self.count // len(self.parts)
-        dtype, device = like.dtype, like.device
+        dtype, device, entries = like.dtype, like.device, each * size
         starts = [
             part.data_ptr()
             for part in self.parts
-            if is_plain(part, dtype) and part.numel() == each * size and part.device == device
+            if is_plain(part, dtype) and part.numel() == entries and part.device == device
         ]
         if len(starts) * each != self.count:
             return None

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from geobis.geometry.layout import is_sharded, local_part, unwrapped, working_type
 from geobis.kernels.matrices import is_wrapper
-from geobis.optim.plan.passes import Member
+from geobis.optim.plan.passes import SHAPED_LIKE_THE_WEIGHT, Member
 
 _FORGET = "Drop its state with `del optimizer.state[parameter]`, or build a new optimizer."
 
@@ -64,27 +64,26 @@ def check_state(member: Member, state: Mapping[str, Any]) -> None:
             raise ValueError(
                 f"it has shape {tuple(member.parameter.shape)}, and its {key} {held}. {_FORGET}"
             )
-        _check_memory(value, f"its {key}", written=True)
+        # The smaller ones reach a kernel only as copies.
+        if key in SHAPED_LIKE_THE_WEIGHT:
+            _check_memory(value, f"its {key}", written=True)
 
 
 def _check_memory(tensor: Tensor, subject: str, written: bool = False) -> None:
-    tensor = local_part(tensor)
-    if is_wrapper(tensor) or tensor.layout is not torch.strided or not (span := tensor.numel()):
+    if is_wrapper(tensor):
+        if is_sharded(tensor):
+            _check_memory(local_part(tensor), subject, written)
+        return
+    if tensor.layout is not torch.strided or not (span := tensor.numel()):
         return
     if not tensor.is_contiguous():
-        span = 1 + sum(
-            (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-        shared = any(
-            size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
+        axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+        span = 1 + sum((size - 1) * step for size, step in axes)
+        shared = any(size > 1 and not step for size, step in axes)
         if written and (shared or span < tensor.numel()):
             raise ValueError(f"{subject} has entries that share memory. Make it with .clone().")
-    storage = tensor.untyped_storage()
-    if (
-        tensor._is_zerotensor()
-        or storage.nbytes() < (tensor.storage_offset() + span) * tensor.itemsize
-    ):
+    needed = (tensor.storage_offset() + span) * tensor.itemsize
+    if tensor._is_zerotensor() or tensor.untyped_storage().nbytes() < needed:
         raise ValueError(f"{subject} has no memory for its entries. Restore it before the step.")
 
 

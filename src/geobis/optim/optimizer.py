@@ -54,7 +54,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             warn_of_saturation(group)
         group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
         self.param_groups.append(group)
-        self._roster.trust(group["params"])
+        if manifold != "euclidean":
+            self._roster.trust(p for p in group["params"] if not (p.is_meta or p.is_inference()))
 
     # Unlike `torch.compiler.disable`, this does not import the compiler along with geobis.
     @torch._disable_dynamo

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from geobis.geometry.layout import HALF_TYPES
 from geobis.optim.gate import readable_gradient
@@ -28,9 +27,7 @@ class Roster:
 
     def trust(self, parameters: Iterable[Tensor]) -> None:
         """Note that these are on their manifolds now."""
-        for parameter in parameters:
-            if not (is_lazy(parameter) or parameter.is_meta or parameter.is_inference()):
-                self._stamps[parameter] = _stamp(parameter)
+        self._stamps.update((parameter, _stamp(parameter)) for parameter in parameters)
 
     def active(
         self, groups: Sequence[Group], states: Mapping[Tensor, State]

@@ -50,8 +50,8 @@ def peaks(tensors: Sequence[Tensor]) -> Tensor:
     for tensor in tensors:
         if not is_addressable(tensor, dtype):
             return reference.peaks(tensors)
-        table.append((tensor.data_ptr(), tensor.numel(), runs))
-        runs, entries = runs - (-tensor.numel() // rows.RUN), entries + tensor.numel()
+        table.append((tensor.data_ptr(), size := tensor.numel(), runs))
+        runs, entries = runs - (-size // rows.RUN), entries + size
     found, places = np.empty(runs, f"u{dtype.itemsize}"), np.array(table)
     magnitude = found.dtype.type(2 ** (8 * dtype.itemsize - 1) - 1)
     in_parallel(rows.peaks, runs, entries, places, magnitude, found)
