@@ -184,7 +184,7 @@ def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor
     if space.name not in tables.SPACES:
         return reference.frame_sizes(space, points, gradient)
     sizes, width = _empty(points.shape[:2], points.like), points.columns
-    operands = tables.SPACES.index(space.name), *address_table([points, gradient], points)
+    operands = tables.SPACES[space.name], *address_table([points, gradient], points)
     blocks = points.count * -(-points.rows // tables.BLOCK)
     in_parallel(tables.frame_sizes, blocks, sizes.size * width, *operands, width, sizes)
     return torch.from_numpy(sizes)
@@ -195,7 +195,7 @@ def move_rows(step: RowStep) -> None:
     if space.name not in tables.SPACES:
         reference.move_rows(step)
         return
-    kinds = tables.SPACES.index(space.name), tables.RETRACTIONS.index(step.retraction)
+    kinds = tables.SPACES[space.name], tables.RETRACTIONS.index(step.retraction)
     places = address_table([blend.gradient, blend.momentum, points], points)
     numbers = points.columns, step.step_size, *space.limits(points.like.dtype)
     arguments = *kinds, places, _weights(blend), array(scales), *numbers

@@ -28,7 +28,8 @@ from geobis.kernels.cpu.simd import (
     total,
 )
 
-SPACES = ("sphere", "lorentz", "poincare")
+# A tag's length names its space. As part of its type, that is known when a kernel is compiled.
+SPACES = {"sphere": (0,), "lorentz": (0, 0), "poincare": (0, 0, 0)}
 SPHERE, LORENTZ, POINCARE = range(3)
 RETRACTIONS = ("cayley", "exp", "qr", "polar")
 CAYLEY, EXPONENTIAL = range(2)
@@ -36,23 +37,32 @@ CAYLEY, EXPONENTIAL = range(2)
 BLOCK = 16
 # A row's numbers in scratch: its dot products, and in time the weights of what is written.
 XX, XG, GG, XM, GM, MM = range(6)
-CAREFUL, NUMBERS = 8, 12
+CAREFUL, TIME, NUMBERS = 8, 9, 10
 # A squared norm is summed anew where the dot products would lose more than this share of it.
 CANCELLATION = 0.01
 
 
 @inlined
-def _add_dots(rows: Any, has_momentum: bool, width: int, dots: Any) -> None:
-    xx = xg = gg = xm = gm = mm = zero = splat(dots, 0.0)
-    for column in range(0, width, lanes(dots)):
-        x, g = load_wide(rows[0], column, width), load_wide(rows[1], column, width)
-        xx, xg, gg = xx + x * x, xg + x * g, gg + g * g
-        if has_momentum:
-            m = load_wide(rows[2], column, width)
-            xm, gm, mm = xm + x * m, gm + g * m, mm + m * m
-    add_totals(dots, xx, xg, gg, xm)
+def _with_dots(sums: Any, rows: Any, has_momentum: bool, column: int, end: int) -> Any:
+    xx, xg, gg, xm, gm, mm = sums
+    x, g = load_wide(rows[0], column, end), load_wide(rows[1], column, end)
     if has_momentum:
-        add_totals(advance(dots, GM), gm, mm, zero, zero)
+        m = load_wide(rows[2], column, end)
+        xm, gm, mm = xm + x * m, gm + g * m, mm + m * m
+    return xx + x * x, xg + x * g, gg + g * g, xm, gm, mm
+
+
+@inlined
+def _add_dots(rows: Any, has_momentum: bool, width: int, dots: Any) -> None:
+    zero, step = splat(dots, 0.0), lanes(dots)
+    sums, whole = (zero, zero, zero, zero, zero, zero), width & -step
+    for column in range(0, whole, step):
+        sums = _with_dots(sums, rows, has_momentum, column, column + step)
+    if whole < width:
+        sums = _with_dots(sums, rows, has_momentum, whole, width)
+    add_totals(dots, sums[XX], sums[XG], sums[GG], sums[XM])
+    if has_momentum:
+        add_totals(advance(dots, GM), sums[GM], sums[MM], zero, zero)
 
 
 @kernel
@@ -93,6 +103,15 @@ def _in_frame(space: int, rows: Any, dots: Any) -> tuple[float, float]:
 
 
 @inlined
+def _expm1(t: float) -> float:
+    """A short step takes the series, which is exact to rounding and spares a call."""
+    if t > 1 / 32:
+        return np.expm1(t)
+    tail = 1 / 120 + t * (1 / 720 + t * (1 / 5040 + t * (1 / 40320)))
+    return t + t * t * (1 / 2 + t * (1 / 6 + t * (1 / 24 + t * tail)))
+
+
+@inlined
 def _travel(
     space: int, retraction: int, rows: Any, xx: float, xf: float, length: float, distance: float
 ) -> tuple[float, float]:
@@ -102,15 +121,16 @@ def _travel(
             return np.cos(distance), -np.sin(distance) / length
         return 1 - distance**2 / 4 if retraction == CAYLEY else 1.0, -distance / length
     # Both hyperbolic functions from one exponential, which keeps a short step's digits.
-    grown, along = np.expm1(distance), -xf / length
+    grown, inverse = _expm1(distance), 1 / length
+    along = -xf * inverse
     if space == LORENTZ:
         half = grown / (2 * (1 + grown))
         sinh, cosh = half * (grown + 2), 1 + half * grown
-        return cosh + sinh * along / (1.0 + advance(rows[0], -1)[0]), -sinh / length
+        return cosh + sinh * along / (1.0 + advance(rows[0], -1)[0]), -sinh * inverse
     shift = grown / (grown + 2)
     cross = 1 + 2 * shift * along
-    divisor = cross + xx * shift**2
-    return (cross + shift**2) / divisor, -(1 - xx) * shift / (divisor * length)
+    factor = 1 / (cross + xx * shift**2)
+    return (cross + shift**2) * factor, -(1 - xx) * shift * factor * inverse
 
 
 @kernel
@@ -129,21 +149,28 @@ def _write_wide(rows: Any, has_momentum: bool, width: int, weights: Any) -> None
 
 
 @inlined
+def _write_vector(rows: Any, has_momentum: bool, factors: Any, column: int, end: int) -> None:
+    a, b, c, d, e, h = factors
+    x, g = load_until(rows[0], column, end), load_until(rows[1], column, end)
+    m = load_until(rows[2], column, end)
+    # A small sum added last keeps its low bits.
+    store_until(rows[0], column, end, x + (a * x + b * g + c * m))
+    if has_momentum:
+        store_until(rows[2], column, end, flush(d * x + e * g + h * m, splat(rows[0], NEGLIGIBLE)))
+
+
+@inlined
 def _write(rows: Any, has_momentum: bool, width: int, weights: Any) -> None:
     """The same in the table's own precision, for a row whose terms do not cancel."""
-    like, gain = rows[0], weights[7]
+    like, gain, step = rows[0], weights[7], lanes(rows[0])
     a = splat(like, weights[6] - 1 + gain * weights[0])
     b, c = splat(like, gain * weights[1]), splat(like, gain * weights[2])
-    d, e, h = splat(like, weights[3]), splat(like, weights[4]), splat(like, weights[5])
-    for column in range(0, width, lanes(like)):
-        x, g = load_until(rows[0], column, width), load_until(rows[1], column, width)
-        m = load_until(rows[2], column, width)
-        # A small sum added last keeps its low bits.
-        store_until(rows[0], column, width, x + (a * x + b * g + c * m))
-        if has_momentum:
-            store_until(
-                rows[2], column, width, flush(d * x + e * g + h * m, splat(like, NEGLIGIBLE))
-            )
+    factors = a, b, c, splat(like, weights[3]), splat(like, weights[4]), splat(like, weights[5])
+    whole = width & -step
+    for column in range(0, whole, step):
+        _write_vector(rows, has_momentum, factors, column, column + step)
+    if whole < width:
+        _write_vector(rows, has_momentum, factors, whole, width)
 
 
 @inlined
@@ -156,24 +183,25 @@ def _rows(point: int, gradient: int, momentum: int, offset: int, like: Any) -> A
 
 @kernel
 def frame_sizes(
-    first_task: int, last_task: int, space: int, points: Any, gradients: Any, width: int, sizes: Any
+    first_task: int, last_task: int, tag: Any, points: Any, gradients: Any, width: int, sizes: Any
 ) -> None:
     """The root mean square of each gradient row's coordinates. A task is a block of one table."""
+    space = len(tag) - 1
     height, scratch, skipped = sizes.shape[1], np.empty(BLOCK * NUMBERS), int(space == LORENTZ)
     blocks = -(-height // BLOCK)
     for task in range(first_task, last_task):
         index, top = task // blocks, task % blocks * BLOCK
         scratch[:] = 0.0
-        for stage in range(2):
-            for row in range(top, min(top + BLOCK, height)):
-                rows = _rows(points[index], gradients[index], 0, row * width + skipped, sizes)
-                dots = advance(start(scratch), (row - top) * NUMBERS)
-                if stage == 0:
-                    _add_dots(rows, False, width - skipped, dots)
-                    continue
-                along, stretch = _in_frame(space, rows, dots)
-                _, squares = _products(rows, width - skipped, (along, stretch, 0.0), dots)
-                sizes[index, row] = np.sqrt(squares / width)
+        bottom, point, gradient = min(top + BLOCK, height), points[index], gradients[index]
+        for row in range(top, bottom):
+            rows = _rows(point, gradient, 0, row * width + skipped, sizes)
+            _add_dots(rows, False, width - skipped, advance(start(scratch), (row - top) * NUMBERS))
+        for row in range(top, bottom):
+            rows = _rows(point, gradient, 0, row * width + skipped, sizes)
+            dots = advance(start(scratch), (row - top) * NUMBERS)
+            along, stretch = _in_frame(space, rows, dots)
+            _, squares = _products(rows, width - skipped, (along, stretch, 0.0), dots)
+            sizes[index, row] = np.sqrt(squares * (1 / width))
     # Numba frees an array after its last use, and pointers into it do not count as uses.
     scratch[0] = 0
 
@@ -182,7 +210,7 @@ def frame_sizes(
 def _weigh(
     space: int, retraction: int, rows: Any, width: int, mix: Any, limits: Any, numbers: Any
 ) -> None:
-    """Replace a row's dot products by the weights for `_write`, and move the time."""
+    """Replace a row's dot products by the weights for `_write`, and find its new time."""
     rate, longest, bound = limits
     along, stretch = _in_frame(space, rows, numbers)
     normal = numbers[XM] if space == SPHERE else 0.0
@@ -190,6 +218,8 @@ def _weigh(
     xx, (xf, ff) = numbers[XX], _products(rows, width, followed, numbers)
     # A row with nothing to follow keeps its bits.
     keep, gain = 1.0, 0.0
+    if space == LORENTZ:
+        numbers[TIME] = advance(rows[0], -1)[0]
     if ff > 0:
         length = np.sqrt(ff)
         keep, gain = _travel(space, retraction, rows, xx, xf, length, min(rate * length, longest))
@@ -205,7 +235,7 @@ def _weigh(
         if not (0.5 < keep < 2 and abs(gain) < 1e30):
             numbers[CAREFUL] = 1
         if space == LORENTZ:
-            advance(rows[0], -1)[0] = np.sqrt(1 + squares)
+            numbers[TIME] = np.sqrt(1 + squares)
     numbers[0], numbers[1], numbers[2] = followed
     numbers[3], numbers[4], numbers[5] = mix[3] * along - mix[2] * normal, mix[3] * stretch, mix[2]
     numbers[6], numbers[7] = keep, gain
@@ -215,7 +245,7 @@ def _weigh(
 def move_rows(
     first_task: int,
     last_task: int,
-    space: int,
+    tag: Any,
     retraction: int,
     addresses: Any,
     weights: Any,
@@ -226,23 +256,33 @@ def move_rows(
     bound: float,
 ) -> None:
     """Step blocks of rows, in tables whose `addresses` and `weights` are as for `turn_cells`."""
+    space = len(tag) - 1
     height, scratch, skipped = scales.shape[1], np.empty(BLOCK * NUMBERS), int(space == LORENTZ)
     blocks = -(-height // BLOCK)
     for task in range(first_task, last_task):
         index, top = task // blocks, task % blocks * BLOCK
         gradient, momentum, point = addresses[0, index], addresses[1, index], addresses[2, index]
         mix, scratch[:] = advance(start(weights), 4 * index), 0.0
-        for stage in range(3):
-            for row in range(top, min(top + BLOCK, height)):
-                rows = _rows(point, gradient, momentum, row * width + skipped, scales)
-                numbers = advance(start(scratch), (row - top) * NUMBERS)
-                if stage == 0:
-                    _add_dots(rows, momentum != 0, width - skipped, numbers)
-                elif stage == 1:
-                    limits = step_size / scales[index, row], longest, bound
-                    _weigh(space, retraction, rows, width - skipped, mix, limits, numbers)
-                elif numbers[CAREFUL]:
-                    _write_wide(rows, momentum != 0, width - skipped, numbers)
-                else:
-                    _write(rows, momentum != 0, width - skipped, numbers)
+        bottom, has_momentum = min(top + BLOCK, height), momentum != 0
+        for row in range(top, bottom):
+            rows = _rows(point, gradient, momentum, row * width + skipped, scales)
+            numbers = advance(start(scratch), (row - top) * NUMBERS)
+            _add_dots(rows, has_momentum, width - skipped, numbers)
+        for row in range(top, bottom):
+            rows = _rows(point, gradient, momentum, row * width + skipped, scales)
+            numbers = advance(start(scratch), (row - top) * NUMBERS)
+            limits = step_size / scales[index, row], longest, bound
+            _weigh(space, retraction, rows, width - skipped, mix, limits, numbers)
+        for row in range(top, bottom):
+            # Masked stores are slow, so the time is written with the rest, and then put right.
+            rows = _rows(point, gradient, momentum, row * width, scales)
+            numbers = advance(start(scratch), (row - top) * NUMBERS)
+            if numbers[CAREFUL]:
+                _write_wide(rows, has_momentum, width, numbers)
+            else:
+                _write(rows, has_momentum, width, numbers)
+            if space == LORENTZ:
+                rows[0][0] = numbers[TIME]
+                if has_momentum:
+                    rows[2][0] = 0.0
     scratch[0] = 0
