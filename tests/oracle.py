@@ -73,7 +73,7 @@ class Adam:
         least = max(1 - min(self.memory, second), 2 / step) / (1 - first)
         pace = min(max(self.pace, least), 1)
         usual = mean.lerp(gradient, (1 - first) / (1 - first**step))
-        followed = usual.lerp(gradient, (1 - pace) * (1 - first**2))
+        followed = usual.lerp(gradient, (1 - pace) * (1 - first))
         factor = (1 + columns / rows) / 2 if tall else point.square().sum(1).mean()
         scales = (squares.sqrt() + 1e-8) * factor**0.5
         return generator(followed, point) / scales.hypot(scales[:, None]), mean.lerp(usual, pace)

@@ -82,10 +82,9 @@ class AdamRule(Rule):
 
         now, before = self.momentum_weight(step), self.momentum_weight(max(step - 1, 1))
         # A long average lags, and rings in steep directions unless the newest gradient counts more.
-        kept = self.decay**2
         gain = self.sign * self.gain
-        newest = kept * gain + (1 - kept) * self.sign * now
-        followed = Mix(between(kept * self.decay, self.decay), between(newest, gain))
+        newest = gain * (self.decay + now)
+        followed = Mix(between(self.decay**2, self.decay), between(newest, gain))
         # At a pace of 0 the stored mean stays as it is, and only its weight grows.
         return followed, Mix(between(now / before, self.decay), between(0.0, gain))
 
