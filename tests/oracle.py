@@ -1,7 +1,7 @@
 """The whole step as the manual writes it: dense, in float64, and one matrix at a time.
 
-It shares no formula with the library. It takes only the draws and the probes from there, as data,
-and those have tests of their own.
+It shares no formula with the library. It takes only the draws, the probes and the quintics from
+there, as data, and those have tests of their own.
 """
 
 import torch
@@ -9,6 +9,7 @@ import torch
 from geobis.designs.stream import Stream
 from geobis.geometry.probes import probes
 from geobis.kernels.reference import random_orders
+from geobis.kernels.signs import QUINTICS
 
 
 def generator(vectors, point):
@@ -23,13 +24,28 @@ def tangent_squares(vectors, point, step, pooled):
     return squares.mean().expand(rows) if pooled else squares
 
 
-def pair_weights(rows, cell_size, name):
-    """For each pair, 1 / its probability if it shares a cell, and otherwise 0."""
+def sign(matrix):
+    """By the singular values, where the library takes products."""
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    values = values / values.norm(4).clamp(min=1e-300)
+    for a, b, c in QUINTICS:
+        values = a * values + b * values**3 + c * values**5
+    return left * values @ right
+
+
+def cells_of(rows, cell_size, name):
+    if not cell_size:
+        return [torch.arange(rows)]
     cells = -(-rows // cell_size)
     order = random_orders(Stream(name).keys(), 1, rows, torch.zeros(1))[0]
+    return [order[cell * rows // cells : (cell + 1) * rows // cells] for cell in range(cells)]
+
+
+def pair_weights(rows, cell_size, name):
+    """For each pair, 1 / its probability if it shares a cell, and otherwise 0."""
     home = torch.empty(rows)
-    for cell in range(cells):
-        home[order[cell * rows // cells : (cell + 1) * rows // cells]] = cell
+    for number, cell in enumerate(cells_of(rows, cell_size, name)):
+        home[cell] = number
     together = (home[:, None] == home).fill_diagonal_(False).double()
     return together * rows * (rows - 1) / together.sum()
 
@@ -53,6 +69,14 @@ class SGD:
         if tall:
             followed = 2 * followed - point @ point.T @ followed
         return generator(followed, point) / 2, stored
+
+
+class Muon(SGD):
+    def __init__(self, momentum=0.95, nesterov=True):
+        super().__init__(momentum, nesterov)
+
+    def generator(self, point, mean, gradient, step, side, tall):
+        return super().generator(point, mean, gradient, step, side, False)
 
 
 class Adam:
@@ -91,8 +115,31 @@ def run(start, gradients, rule, lr, side=None, cell_size=None, retraction="cayle
             skew, stored = rule.generator(point, mean, gradient, step, index, tall)
             if index == len(turns) - 1:
                 mean = stored
-            if cell_size:
+            if isinstance(rule, Muon):
+                whole, skew = skew, torch.zeros_like(skew)
+                for cell in cells_of(len(point), cell_size, (0, 0, index, step)):
+                    skew[cell[:, None], cell] = sign(whole[cell[:, None], cell])
+            elif cell_size:
                 skew = skew * pair_weights(len(point), cell_size, (0, 0, index, step))
             turned = (rotation(-lr * skew, retraction) @ part for part in (point, mean, gradient))
             point, mean, gradient = (part.T if turn else part for part in turned)
     return point
+
+
+def run_muon_on_spheres(start, gradients, lr, axes=(0, 1), cell_size=None):
+    """The same under Muon, for a weight whose norms over these axes are fixed."""
+    radii = start.double().norm(dim=axes, keepdim=True)
+    point, mean = start / radii, 0
+
+    def tangent(vectors):
+        return vectors - point * (point * vectors).sum(axes, keepdim=True)
+
+    for step, gradient in enumerate(gradients.double(), 1):
+        mean = tangent(0.95 * mean + gradient)
+        followed, signs = tangent(gradient) + 0.95 * mean, torch.zeros_like(point)
+        for cell in cells_of(len(point), cell_size, (0, 0, 0, step)):
+            signs[cell] = sign(followed[cell])
+        move = tangent(signs) * (-lr * point.norm() / tangent(signs).norm())
+        quarter = move.square().sum(axes, keepdim=True) / 4
+        point = ((1 - quarter) * point + move) / (1 + quarter)
+    return point * radii

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import geobis
-from geobis.optim.plan.options import DEFAULTS
+from geobis.optim.plan.options import DEFAULTS, OPTIONAL
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = {
@@ -23,4 +23,4 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
 def test_every_public_name_and_option_is_documented():
     api, options = ((ROOT / "docs" / page).read_text("utf-8") for page in ("api.md", "options.md"))
     assert [name for name in geobis.__all__ if f"::: geobis.{name}\n" not in api] == []
-    assert [name for name in DEFAULTS if f"| `{name}` |" not in options] == []
+    assert [name for name in (*DEFAULTS, *OPTIONAL) if f"| `{name}` |" not in options] == []

@@ -8,6 +8,7 @@ import pytest
 
 from examples import (
     hyperbolic_tree,
+    language_model,
     lipschitz_classifier,
     orthogonal_rnn,
     pca,
@@ -25,6 +26,13 @@ def test_the_classifier_is_certified_and_lipschitz():
     accuracy, certified, slope = lipschitz_classifier.main(steps=200).values()
     assert accuracy > certified > 0.7
     assert slope <= math.sqrt(2) + 1e-4
+
+
+def test_the_language_model_beats_the_frequencies_of_its_bytes():
+    text = "".join(pydoc_data.topics.topics.values()).encode()
+    shares = [text.count(byte) / len(text) for byte in set(text)]
+    entropy = -sum(share * math.log(share) for share in shares)
+    assert language_model.main(steps=100, width=64)["after"] < 0.8 * entropy
 
 
 def test_pca_agrees_with_scikit_learn():

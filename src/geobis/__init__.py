@@ -6,10 +6,12 @@ from geobis.geometry.constraints import constraint_error, project_
 from geobis.optim.costs import measure_costs
 from geobis.optim.grouping.groups import param_groups
 from geobis.optim.optimizers import SGD, Adam
+from geobis.optim.rules.muon import Muon
 
 __all__ = [
     "SGD",
     "Adam",
+    "Muon",
     "analysis",
     "constraint_error",
     "measure_costs",

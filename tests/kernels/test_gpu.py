@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import warnings
+from itertools import product
 
 import pytest
 import torch
@@ -56,7 +57,9 @@ def test_in_the_interpreter():
             "*fp32 *fp32 *fp32 *i64 *fp32 *i1 *fp32 *fp32 *fp32 *fp32 i32 i32 i32",
             [True, 64, 64, 512],
         ),
-        ("cells", "cayley", "*fp32 *i64 *fp32 *fp64 fp32 i32 i32", [32]),
+        ("cells", "cayley", "*fp32 *i64 *fp32 *fp64 *fp32 fp32 i32 i32", [32, 0]),
+        ("cells", "cayley", "*fp32 *i64 *fp32 *fp64 *fp32 fp32 i32 i32", [64, 5]),
+        ("cells", "whiten", "*fp32 *fp32", [64, 5]),
         ("cells", "update", "*fp32 *fp32 *i64 *i1 i32 i32 i32", [64, 64, 512]),
         ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 i32", [False, 32]),
         ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 i32", [True, 32]),
@@ -149,10 +152,16 @@ class NoWaiting(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("optimizer", [geobis.Adam, geobis.SGD])
 @pytest.mark.parametrize(
-    "options",
-    [{"cell_size": 3}, {"design": "bernoulli"}, {"design": "bernoulli", "scores": "proxy"}],
+    ("optimizer", "options"),
+    [
+        *product(
+            [geobis.Adam, geobis.SGD],
+            [{"cell_size": 3}, {"design": "bernoulli"}, {"design": "bernoulli", "scores": "proxy"}],
+        ),
+        (geobis.Muon, {"cell_size": 5, "gain": True}),
+        (geobis.SGD, {"cell_size": 3, "radius": "start"}),
+    ],
     ids=str,
 )
 class TestWholeSteps:
@@ -189,7 +198,7 @@ class TestWholeSteps:
             with NoWaiting():
                 stepper.step()
         assert_close(model.weight.cpu(), expected.weight, atol=2e-5, rtol=0)
-        assert orthogonality_error(model.weight.cpu()) < 1e-6
+        assert orthogonality_error(3 * model.weight.cpu() / model.weight.cpu().norm()) < 1e-6
 
     def test_a_device_flag_skips_a_bad_step(self, monkeypatch, optimizer, options):
         use_gpu_kernels(monkeypatch)
@@ -218,6 +227,7 @@ class TestFormulas:
         [
             (geobis.SGD, oracle.SGD, {"momentum": 0.9}),
             (geobis.Adam, oracle.Adam, {"betas": (0.5, 0.99), "memory": 0.9}),
+            (geobis.Muon, oracle.Muon, {}),
         ],
     )
     @pytest.mark.parametrize("shape", [(18, 18), (7, 18)])
@@ -227,7 +237,15 @@ class TestFormulas:
         operands = start.to(DEVICE), gradients.to(DEVICE)
         ours = after(*operands, optimizer, lr=0.02, cell_size=9, **rule).cpu().double()
         expected = oracle.run(start, gradients, formula(**rule), 0.02, cell_size=9)
-        assert_close(ours, expected, atol=2e-6, rtol=0)
+        assert_close(ours, expected, atol=2e-5 if optimizer is geobis.Muon else 2e-6, rtol=0)
+
+    def test_a_fixed_norm_follows_the_formula(self, monkeypatch):
+        use_gpu_kernels(monkeypatch)
+        start, gradients = torch.randn(19, 30), torch.randn(4, 19, 30)
+        options = {"manifold": "sphere", "shape": (1, -1), "radius": "start", "cell_size": 8}
+        ours = after(start.to(DEVICE), gradients.to(DEVICE), geobis.Muon, **options).cpu()
+        expected = oracle.run_muon_on_spheres(start, gradients, 0.04, cell_size=8)
+        assert_close(ours.double(), expected, atol=3e-6, rtol=0)
 
     @pytest.mark.parametrize("options", [{"cell_size": 4}, {"design": "uniform"}], ids=str)
     def test_a_normal_field_changes_no_run(self, monkeypatch, options):

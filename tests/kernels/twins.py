@@ -1,6 +1,7 @@
 """Checks of a fast backend against the reference, shared by the CPU and GPU tests."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from geobis.kernels import reference
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Blend, CellStep, Mix, RowStep
 from geobis.kernels.pairs import pair_count, pair_rows
+from tests import oracle
 
 SHAPES = [(1, 2, 1), (1, 7, 7), (3, 33, 17), (2, 18, 131), (1, 67, 1030)]
 
@@ -132,7 +134,8 @@ class Twins:
         ("kind", "step_size"), [("none", 0.1), ("usual", 1e-3), ("two", 3.0), ("each", 0.1)]
     )
     @pytest.mark.parametrize(("shape", "cells"), list(zip(SHAPES, [1, 4, 2, 1, 2], strict=True)))
-    def test_cell_step(self, kernels, like, shape, cells, kind, step_size):
+    @pytest.mark.parametrize("signed", [False, True])
+    def test_cell_step(self, kernels, like, shape, cells, kind, step_size, signed):
         count, rows, columns = shape
         stacks = [self.random(like, *shape) / columns**0.5 for _ in "123"]
         order, scales = (
@@ -146,11 +149,38 @@ class Twins:
             carried = {"none": [], "two": [momentum, gradient]}.get(kind, [momentum])
             blend = Blend(gradient, momentum if carried else None, *mixes, carried)
             module.turn_cells(
-                CellStep(points, blend, scales, order, cells, weights, step_size, "cayley")
+                CellStep(points, blend, scales, order, cells, weights, step_size, "cayley", signed)
             )
             results.append([matrices.joined() for matrices in operands])
-        assert_close(*results, atol=100 * torch.finfo(like.dtype).eps, rtol=0)
+        # A sign magnifies the rounding of its small singular values.
+        roundings = 100 + signed * step_size * 3e4
+        assert_close(*results, atol=roundings * torch.finfo(like.dtype).eps, rtol=0)
         assert not torch.equal(results[0][0], stacks[0])
+
+    @pytest.mark.parametrize("size", [1, 1e-25, 1e25, 0])
+    @pytest.mark.parametrize(("shape", "cells"), list(zip(SHAPES, [1, 4, 5, 1, 2], strict=True)))
+    def test_signs_of_cells(self, kernels, like, shape, cells, size):
+        vectors, (count, rows, _) = self.random(like, *shape) * size, shape
+        order, expected = reference.random_orders([1], count, rows, like), torch.empty_like(vectors)
+        for matrix, places, target in zip(vectors, order, expected, strict=True):
+            for cell in range(cells):
+                chosen = places[cell * rows // cells : (cell + 1) * rows // cells]
+                target[chosen] = oracle.sign(matrix[chosen].double()).to(like)
+        for module in (kernels, reference):
+            signs = module.sign_cells(vectors.clone(), order, cells)
+            assert_close(signs, expected, atol=1e3 * torch.finfo(like.dtype).eps, rtol=0)
+
+    @pytest.mark.parametrize("shape", SHAPES)
+    @pytest.mark.parametrize("each_row", [False, True])
+    def test_products_and_scales_of_rows(self, kernels, like, shape, each_row):
+        left, right = (self.random(like, *shape) for _ in "12")
+        factors = self.scales(like, shape[0], shape[1] if each_row else 1)
+        for module in (kernels, reference):
+            products = module.row_products(apart(left), apart(right))
+            assert_close(products, (left.double() * right.double()).sum(2), atol=1e-12, rtol=0)
+            assert torch.equal(module.divide_rows(apart(left), factors), left / factors[..., None])
+            module.scale_rows(apart(left), factors, targets := apart(right))
+            assert torch.equal(targets.joined(), left * factors[..., None])
 
     @pytest.mark.parametrize(("kind", "step_size"), [("none", 0.1), ("usual", 1e-3), ("each", 0.5)])
     @pytest.mark.parametrize("shape", [(1, 3, 2), (3, 33, 17), (2, 5, 64)])
@@ -178,8 +208,13 @@ class Twins:
             points, momentum, gradient = (apart(stack) for stack in stacks)
             blend = Blend(gradient, None if kind == "none" else momentum, *mixes)
             sizes = module.frame_sizes(space, points, gradient)
+            settled = replace(blend, momentum=blend.momentum and apart(stacks[1]))
+            mixed = [
+                module.mix_in_frame(space, points, settled),
+                (settled.momentum or points).joined().clone(),
+            ]
             module.move_rows(RowStep(space, points, blend, scales, step_size, retraction))
-            results.append([points.joined(), momentum.joined(), sizes])
+            results.append([points.joined(), momentum.joined(), sizes, *mixed])
             assert torch.equal(points.joined()[:, 0], stacks[0][:, 0])
         assert_close(*results, atol=200 * torch.finfo(like.dtype).eps, rtol=0)
 

@@ -17,6 +17,7 @@ RULES = [
     (geobis.SGD, {}),
     (geobis.SGD, {"momentum": 0.9}),
     (geobis.Adam, {"betas": (0.8, 0.9), "memory": 0.9}),
+    (geobis.Muon, {}),
 ]
 
 
@@ -31,6 +32,8 @@ RULES = [
         ),
         {"retraction": "exp", "cell_size": 3},
         {"manifold": "sphere"},
+        {"manifold": "sphere", "radius": "start"},
+        {"gain": True, "cell_size": 3},
     ],
     ids=str,
 )

@@ -20,6 +20,11 @@ VARIANTS = [
     {"share_budget": True},
     {"scores": "proxy"},
 ]
+FIXED_NORM = {"shape": (1, -1), "radius": "start"}
+FIXED_NORMS = [
+    {"sphere": dict.fromkeys(PATTERNS, FIXED_NORM), "cell_size": 4},
+    {"sphere": {"tall.weight": {**FIXED_NORM, "split": [4, 2, 1]}}},
+]
 
 
 def test_ddp_fsdp2_and_distributed_checkpoints(tmp_path):
@@ -40,9 +45,11 @@ def start(wrap, options, dtype=torch.float64, optimizer=geobis.Adam):
     torch.manual_seed(0)
     model = wrap(Network().to(dtype))
     momentum = {"momentum": 0.9} if optimizer is geobis.SGD else {}
-    return model, optimizer(
-        geobis.param_groups(model, orthogonal=PATTERNS), 0.01, **momentum, **options
+    options = dict(options)
+    patterns = (
+        {"sphere": options.pop("sphere")} if "sphere" in options else {"orthogonal": PATTERNS}
     )
+    return model, optimizer(geobis.param_groups(model, **patterns), 0.01, **momentum, **options)
 
 
 def shard(model):
@@ -66,8 +73,10 @@ def train_on_own_half(model, optimizer, steps):
         optimizer.step()
 
 
-def check_replicas_agree_without_traffic(options):
-    model, optimizer = start(torch.nn.parallel.DistributedDataParallel, options, torch.float32)
+def check_replicas_agree_without_traffic(options, kind=geobis.Adam):
+    model, optimizer = start(
+        torch.nn.parallel.DistributedDataParallel, options, torch.float32, kind
+    )
     torch.manual_seed(distributed.get_rank())
     train_on_own_half(model, optimizer, range(4))
     group = distributed.group.WORLD
@@ -85,17 +94,20 @@ def check_shards_give_the_single_process_result(options, optimizer):
     train_on_own_half(model, stepper, range(4))
     expected = train(*start(lambda model: model, options, optimizer=optimizer), range(4))
     assert_close(whole(model), dict(expected.state_dict()))
-    assert geobis.constraint_error(model.wide.weight) < 1e-12
+    assert (
+        "sphere" in options
+        or geobis.constraint_error(model.wide.weight, gain=options.get("gain", False)) < 1e-12
+    )
 
 
-def check_a_distributed_checkpoint_resumes(options, dtype, folder):
+def check_a_distributed_checkpoint_resumes(options, dtype, folder, kind=geobis.Adam):
     import torch.distributed.checkpoint as checkpoint
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
     def state_of(run):
         return dict(zip(("model", "optimizer"), get_state_dict(*run), strict=True))
 
-    original, resumed = start(shard, options, dtype), start(shard, options, dtype)
+    original, resumed = (start(shard, options, dtype, kind) for _ in "12")
     train_on_own_half(*original, range(3))
     checkpoint.save(state_of(original), checkpoint_id=folder)
     state = state_of(resumed)
@@ -106,10 +118,10 @@ def check_a_distributed_checkpoint_resumes(options, dtype, folder):
     assert_identical(whole(resumed[0]), whole(original[0]))
 
 
-def check_a_full_checkpoint_resumes(options, broadcast):
+def check_a_full_checkpoint_resumes(options, broadcast, kind=geobis.Adam):
     from torch.distributed.checkpoint import state_dict as checkpoints
 
-    original, resumed = start(shard, options), start(shard, options)
+    original, resumed = (start(shard, options, optimizer=kind) for _ in "12")
     train_on_own_half(*original, range(3))
     full = checkpoints.StateDictOptions(full_state_dict=True, cpu_offload=broadcast)
     weights, state = copy.deepcopy(checkpoints.get_state_dict(*original, options=full))
@@ -164,6 +176,17 @@ def check_partial_gradients_are_added_up(optimizer):
     assert_close(run(distributed.init_device_mesh("cpu", (2,))), run(None))
 
 
+def check_a_reset_reaches_every_shard():
+    runs = [start(wrap, {"sphere": "tall.weight"}) for wrap in (shard, lambda model: model)]
+    for (model, optimizer), advance in zip(runs, (train_on_own_half, train), strict=True):
+        advance(model, optimizer, range(3))
+        for parameter in model.tall.parameters():
+            optimizer.reset(parameter, [1, 12])
+        optimizer.reset(model.head.weight)
+        advance(model, optimizer, range(3, 5))
+    assert_close(whole(runs[0][0]), dict(runs[1][0].state_dict()))
+
+
 def check_an_offload_that_the_group_cannot_reach_is_refused():
     model, optimizer = start(shard, {})
     loss_at(model, 0).backward()
@@ -204,6 +227,13 @@ if __name__ == "__main__":
             check_a_full_checkpoint_resumes(variant, from_the_first)
     for kind in (geobis.SGD, geobis.Adam):
         check_partial_gradients_are_added_up(kind)
+    for index, variant in enumerate([{"gain": True, "cell_size": 4}, *FIXED_NORMS]):
+        check_replicas_agree_without_traffic(variant, geobis.Muon)
+        check_shards_give_the_single_process_result(variant, geobis.Muon)
+        check_a_full_checkpoint_resumes(variant, True, geobis.Muon)
+        folder = Path(sys.argv[1], f"muon{index}")
+        check_a_distributed_checkpoint_resumes(variant, torch.bfloat16, folder, geobis.Muon)
+    check_a_reset_reaches_every_shard()
     check_an_offload_that_the_group_cannot_reach_is_refused()
     check_one_bad_shard_stops_every_process()
     distributed.destroy_process_group()

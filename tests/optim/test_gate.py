@@ -184,10 +184,10 @@ def test_a_grown_embedding_is_refused_until_its_state_is_dropped(manifold):
     step()
     table.weight.data = torch.cat([table.weight.data, torch.eye(2, 64)])
     with pytest.raises(
-        ValueError, match=r"^weight: .*\(102, 64\).*its \w+ has shape.*100.*del optimizer.state"
+        ValueError, match=r"^weight: .*\(102, 64\).*its \w+ has shape.*100.*optimizer.reset"
     ):
         step()
-    del optimizer.state[table.weight]
+    optimizer.reset(table.weight)
     step()
     assert (table.weight[100:] != torch.eye(2, 64)).any(1).all()
     optimizer.load_state_dict(optimizer.state_dict())

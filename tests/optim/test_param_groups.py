@@ -158,9 +158,9 @@ def test_another_librarys_manifold_is_warned_of_unless_it_is_ours(theirs, ours, 
         ({"manifold": "poincare", "c": 2}, ValueError, "c=2.*√c"),
         ({"manifold": "lorentz", "k": 0.5}, ValueError, "k=0.5"),
         ({"manifold": "poincare", "curvature": 3}, ValueError, "curvature=3"),
-        ({"manifold": "sphere", "dim": 0}, ValueError, "dim=0.*transpose"),
         ({"dim": 768}, UserWarning, "'dim'.*ignores"),
-        ({"radius": 2}, UserWarning, "'radius'.*ignores"),
+        ({"split": "train"}, UserWarning, "'split'.*ignores"),
+        ({"gains": [1, 2]}, UserWarning, "'gains'.*mean 'gain'"),
     ],
 )
 def test_keys_that_ask_for_another_geometry_are_not_ignored_in_silence(group, outcome, message):

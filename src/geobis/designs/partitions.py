@@ -29,7 +29,7 @@ def partition_weight(rows: int, cell_size: int) -> tuple[int, float]:
     cells = -(-rows // cell_size)
     size, larger = divmod(rows, cells)
     inside = larger * pair_count(size + 1) + (cells - larger) * pair_count(size)
-    return cells, pair_count(rows) / inside
+    return cells, pair_count(rows) / max(inside, 1)
 
 
 def draw_partition(population: Population, allowance: Allowance, stream: Stream) -> Cells:

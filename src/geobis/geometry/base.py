@@ -4,7 +4,7 @@ A `Geometry` describes a manifold of matrices. At a point and a direction it giv
 tangent vectors that sum to the Riemannian gradient, and a way to move along any weighted subset of
 them. Neither knows of randomness or of optimizer state.
 
-Points are stacks of shape (count, rows, columns), turned as `orientations` asks.
+Points are stacks of shape (count, rows, columns), turned as `passes` asks.
 
 Two losses that agree on the manifold must give the same run. So nothing that a geometry returns may
 depend on a gradient's normal part, and an old normal part in the momentum must never turn tangent.
@@ -18,6 +18,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from geobis.geometry.layout import Layout
+from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Blend
 from geobis.kernels.pairs import pair_count
@@ -31,6 +33,19 @@ class Direction(NamedTuple):
     scales: Tensor | None = None
     #: Smoothed sizes of the rows that are followed, if blocks are to be scored by proxy.
     proxy_sizes: Tensor | None = None
+    #: Follow the matrix sign, of the whole or of each cell. A step size is then a relative change.
+    signed: bool = False
+    #: The weights are these multiples of the points, so a step of theirs is that much shorter here.
+    radii: Tensor | None = None
+
+    def divisors(self, points: Matrices, unscaled: float) -> Tensor:
+        """For each row, its scale, or `unscaled` if there is none, times its radius."""
+        scales, like = self.scales, points.like
+        if scales is None:
+            scales = like.new_full(points.shape[:2], unscaled, dtype=like.dtype.to_real())
+        if self.radii is None:
+            return scales
+        return (scales * self.radii).clamp_(min=torch.finfo(scales.dtype).tiny)
 
 
 class Split(NamedTuple):
@@ -39,6 +54,8 @@ class Split(NamedTuple):
     kind: str
     block_size: int = 1
     retraction: str = "cayley"
+    #: As for `Layout`.
+    folded: int = 0
 
     def count_blocks(self, rows: int, columns: int) -> int:
         """The number of blocks in one matrix."""
@@ -127,10 +144,25 @@ class Geometry(ABC):
     takes_zero_row = False
     #: Rounding errors add up over the steps, unless `correct` is called now and then.
     drifts = False
+    #: Those of `radius` and `gain` that it takes.
+    scale_options: ClassVar[tuple[str, ...]] = ()
+    #: Whether it can follow a signed direction.
+    takes_signs = False
 
-    def orientations(self, rows: int, columns: int) -> tuple[bool, ...]:
-        """For each pass of a step, whether it works on the transposed matrix."""
-        return (False,)
+    def passes(self, layout: Layout) -> list[Layout]:
+        """The layout for each pass of a step, transposed if the pass needs that."""
+        return [layout]
+
+    def products(self, left: Matrices, right: Matrices) -> Tensor:
+        """Inner products, one for each point: (count, rows) in a table, else (count, 1)."""
+        products = backend(left.like).row_products(left, right)
+        return products if self.rowwise else products.sum(1, keepdim=True)
+
+    def radii(self, weights: Matrices) -> Tensor:
+        """For each point, the positive factor by which the weight's norm exceeds a point's."""
+        radii = (self.products(weights, weights) / (1 if self.rowwise else weights.columns)).sqrt_()
+        # A padding row of zeros is any multiple of itself.
+        return radii.masked_fill_(radii == 0, 1).to(weights.like.dtype.to_real())
 
     @abstractmethod
     def project(self, matrices: Tensor) -> Tensor:

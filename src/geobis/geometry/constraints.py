@@ -1,22 +1,78 @@
 """Putting a user's tensor on a manifold, and measuring how far off it is."""
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from geobis.geometry.base import Geometry
 from geobis.geometry.catalogue import GEOMETRIES, build_geometry
-from geobis.geometry.layout import FLATTENED, HALF_TYPES, Layout, is_flattened, matrix_shape
+from geobis.geometry.layout import FLATTENED, HALF_TYPES, Layout, is_flattened
+from geobis.geometry.views import views_of
+from geobis.kernels.matrices import Matrices
 from geobis.kernels.precision import full_precision
 from geobis.kernels.reference import CHUNK
 
 MANIFOLDS = (*GEOMETRIES, "euclidean")
 
 
-def locate(tensor: Tensor, options: Mapping[str, Any]) -> tuple[Geometry, Layout]:
-    """The geometry, and how it views this tensor, or a `ValueError` that says why it cannot."""
+class Constraint(NamedTuple):
+    """What holds for one tensor: each of its views is a radius times a point of the geometry."""
+
+    geometry: Geometry
+    layouts: list[Layout]
+    #: None if each point has its own.
+    radius: float | None
+
+    def _radii(self, matrices: Tensor) -> Tensor | float:
+        if self.radius is not None:
+            return self.radius
+        return self.geometry.radii(Matrices.of(matrices))[..., None]
+
+    @torch.no_grad()
+    def project_(self, tensor: Tensor, padded: bool = False) -> None:
+        """Move the tensor to the nearest point, but for a padding row if it may have one."""
+        with full_precision():
+            for layout in self.layouts:
+                matrices = layout.read(tensor)
+                moved = self.geometry.project(matrices)
+                if self.radius != 1:
+                    moved = moved * self._radii(matrices)
+                if padded and self.geometry.takes_zero_row:
+                    moved = moved.masked_fill(_padding(matrices), 0)
+                layout.write(tensor, moved)
+            torch.autograd.graph.increment_version(tensor)
+
+    @torch.no_grad()
+    def violation(self, tensor: Tensor, padded: bool = True) -> float:
+        """As `constraint_error`, leaving out a padding row if the table may have one."""
+        with full_precision():
+            errors = [self._error(layout.read(tensor), padded) for layout in self.layouts]
+            return float(torch.stack(errors).max())
+
+    def _error(self, matrices: Tensor, padded: bool) -> Tensor:
+        geometry = self.geometry
+        if self.radius != 1:
+            matrices = matrices / self._radii(matrices)
+        if not geometry.rowwise:
+            return geometry.error(matrices)
+        rows = matrices.flatten(0, 1)
+        if padded and geometry.takes_zero_row and (padding := _padding(matrices).flatten()).any():
+            rows = rows[~padding]
+        chunks = rows.split(max(CHUNK // rows.shape[1], 1))
+        return torch.stack([geometry.error(chunk) for chunk in chunks]).max()
+
+    def holds(self, tensor: Tensor, padded: bool = True) -> bool:
+        """Whether the tensor is as near as a careful construction in its type leaves it."""
+        tolerance = 2 * torch.finfo(tensor.dtype).eps if tensor.dtype in HALF_TYPES else 1e-4
+        return self.violation(tensor, padded) <= tolerance
+
+
+def locate(tensor: Tensor, options: Mapping[str, Any]) -> Constraint:
+    """The constraint that these options put on a tensor, or a `ValueError` that says why not."""
     manifold = options["manifold"]
     if manifold not in MANIFOLDS:
         raise ValueError(f"manifold={manifold!r} is unknown. Use one of {list(MANIFOLDS)}.")
@@ -34,8 +90,26 @@ def locate(tensor: Tensor, options: Mapping[str, Any]) -> tuple[Geometry, Layout
             f"manifold={manifold!r} does not take {tensor.dtype}. "
             f"Convert the tensor to one of {list(geometry.dtypes)}."
         )
-    count, rows, columns = matrix_shape(tensor.shape, options["shape"], geometry.rowwise)
-    return geometry, Layout(count, rows, columns, geometry.orientations(rows, columns)[0])
+    layouts = views_of(tensor.shape, options, geometry.rowwise)
+    turned = [geometry.passes(layout)[0] for layout in layouts]
+    return Constraint(geometry, turned, _radius(geometry, options))
+
+
+def _radius(geometry: Geometry, options: Mapping[str, Any]) -> float | None:
+    radius, gain = options.get("radius"), options.get("gain")
+    if gain not in (None, False, True):
+        raise ValueError(f"gain={gain!r} is not valid. Give True or False; a number is a radius.")
+    number = isinstance(radius, Real) and not isinstance(radius, bool)
+    if not (0 < float(radius) < math.inf if number else radius in (None, "start")):  # type: ignore[arg-type]
+        raise ValueError(f"radius={radius!r} is not valid. Give a positive number, or 'start'.")
+    for name, value in (("radius", radius), ("gain", gain)):
+        if value and name not in geometry.scale_options:
+            fitting = [key for key, kind in GEOMETRIES.items() if name in kind.scale_options]
+            raise ValueError(
+                f"{name} does not fit manifold={options['manifold']!r}. Leave it out, or use one "
+                f"of {fitting}."
+            )
+    return None if gain or radius == "start" else float(radius or 1)
 
 
 def _padding(matrices: Tensor) -> Tensor:
@@ -44,39 +118,15 @@ def _padding(matrices: Tensor) -> Tensor:
     return empty & (empty.sum() == 1) & (empty.numel() > 1)
 
 
-def project_but_padding(geometry: Geometry, matrices: Tensor) -> Tensor:
-    """The nearest points on the manifold, but for a padding row."""
-    projected = geometry.project(matrices)
-    return projected.masked_fill(_padding(matrices), 0) if geometry.takes_zero_row else projected
-
-
-@torch.no_grad()
-def violation(tensor: Tensor, manifold: str, shape: Sequence[int] | None, padded: bool) -> float:
-    """As `constraint_error`, leaving out a padding row if the table may have one."""
-    if manifold == "euclidean":
-        return 0.0
-    geometry, layout = locate(tensor, {"manifold": manifold, "shape": shape})
-    with full_precision():
-        matrices = layout.read(tensor)
-        if not geometry.rowwise:
-            return float(geometry.error(matrices))
-        rows = matrices.flatten(0, 1)
-        if padded and geometry.takes_zero_row and (padding := _padding(matrices).flatten()).any():
-            rows = rows[~padding]
-        chunks = rows.split(max(CHUNK // layout.columns, 1))
-        return float(torch.stack([geometry.error(chunk) for chunk in chunks]).max())
-
-
-def is_on_manifold(
-    tensor: Tensor, manifold: str, shape: Sequence[int] | None, padded: bool = True
-) -> bool:
-    """Whether the tensor is as near as a careful construction in its type leaves it."""
-    tolerance = 2 * torch.finfo(tensor.dtype).eps if tensor.dtype in HALF_TYPES else 1e-4
-    return violation(tensor, manifold, shape, padded) <= tolerance
-
-
 def constraint_error(
-    tensor: Tensor, manifold: str = "orthogonal", shape: Sequence[int] | None = None
+    tensor: Tensor,
+    manifold: str = "orthogonal",
+    shape: Sequence[int] | None = None,
+    *,
+    radius: float | str | None = None,
+    gain: bool = False,
+    split: int | Sequence[int] | None = None,
+    dim: int | None = None,
 ) -> float:
     """How far a tensor is from its manifold. NaN if the tensor holds one.
 
@@ -91,17 +141,34 @@ def constraint_error(
         tensor: The weight.
         manifold: As for the optimizers.
         shape: How to view the tensor as matrices. Needed beyond two dimensions.
+        radius: The tensor is divided by this first, or with `"start"` by its own scale.
+        gain: Any scale is right, as with `radius="start"`.
+        split: The rows are this many separate matrices, or matrices in these proportions.
+        dim: The axis along which a table's vectors lie.
 
     Examples:
         >>> constraint_error(2 * torch.eye(3))
         3.0
+        >>> constraint_error(2 * torch.eye(3), radius=2)
+        0.0
     """
-    return violation(tensor, manifold, shape, padded=False)
+    if manifold == "euclidean":
+        return 0.0
+    options = {"radius": radius, "gain": gain, "split": split, "dim": dim}
+    constraint = locate(tensor, {"manifold": manifold, "shape": shape, **options})
+    return constraint.violation(tensor, padded=False)
 
 
 @torch.no_grad()
 def project_(
-    tensor: Tensor, manifold: str = "orthogonal", shape: Sequence[int] | None = None
+    tensor: Tensor,
+    manifold: str = "orthogonal",
+    shape: Sequence[int] | None = None,
+    *,
+    radius: float | str | None = None,
+    gain: bool = False,
+    split: int | Sequence[int] | None = None,
+    dim: int | None = None,
 ) -> Tensor:
     """Move a tensor to the nearest point on its manifold, in place, and return it.
 
@@ -111,18 +178,25 @@ def project_(
         tensor: The weight. It keeps its storage and strides.
         manifold: As for the optimizers.
         shape: How to view the tensor as matrices. Needed beyond two dimensions.
+        radius: The scale of the result. `"start"` keeps the norm of each matrix, or of each vector.
+        gain: Keep the norm too, unless `radius` is a number.
+        split: The rows are this many separate matrices, or matrices in these proportions.
+        dim: The axis along which a table's vectors lie.
 
     Examples:
         >>> constraint_error(project_(torch.randn(5, 3))) < 1e-6
         True
+        >>> project_(torch.tensor([[3.0, 0.0], [4.0, 1.0]]), "sphere", dim=0, radius=10)
+        tensor([[ 6.,  0.],
+                [ 8., 10.]])
     """
     if manifold == "euclidean":
         return tensor
-    geometry, layout = locate(tensor, {"manifold": manifold, "shape": shape})
-    matrices = layout.read(tensor)
-    if not matrices.isfinite().all():
+    options = {"radius": radius, "gain": gain, "split": split, "dim": dim}
+    constraint = locate(tensor, {"manifold": manifold, "shape": shape, **options})
+    if not all(layout.read(tensor).isfinite().all() for layout in constraint.layouts):
         raise ValueError("tensor holds a NaN or an infinity. Initialise it before projecting.")
-    with full_precision():
-        layout.write(tensor, geometry.project(matrices))
-        torch.autograd.graph.increment_version(tensor)
+    if radius not in (None, "start"):
+        constraint = constraint._replace(radius=float(radius))  # type: ignore[arg-type]
+    constraint.project_(tensor)
     return tensor

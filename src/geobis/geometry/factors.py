@@ -86,16 +86,11 @@ class Factors(Blocks):
         self, geometry: Product, points: Matrices, direction: Direction, split: Split
     ) -> None:
         super().__init__(points, direction.blend, split)
-        self.geometry, scales = geometry, direction.scales
-        self.scales = self.like.new_ones(points.shape[:2]) if scales is None else scales
+        self.geometry, self.scales = geometry, direction.divisors(points, 1.0)
 
     @cached_property
     def _followed(self) -> Tensor:
-        geometry, point, blend = self.geometry, self.point, self.blend
-        blend.gradient = Matrices.of(geometry.in_frame(point, blend.gradient.joined()))
-        for matrices in blend.carried:
-            matrices.joined().copy_(geometry.tangent(point, matrices.joined()))
-        return blend.settle()
+        return backend(self.like).mix_in_frame(self.geometry, self.points, self.blend)
 
     def settle(self) -> Tensor:
         return self._followed

@@ -39,14 +39,9 @@ class Givens(Blocks):
     ) -> None:
         """A caller that knows the points' rows to have length 1 spares a pass by saying so."""
         super().__init__(points, direction.blend, split)
-        _, scales, self.proxy_sizes = direction
-        self.scales = self._for_each_row(math.sqrt(2)) if scales is None else scales
+        self.proxy_sizes, self.signed = direction.proxy_sizes, direction.signed
+        self.scales = direction.divisors(points, math.sqrt(2))
         self.kernels, self._unit_rows = backend(self.like), unit_rows
-
-    def _for_each_row(self, value: float) -> Tensor:
-        return self.like.new_full(
-            (self.matrices, self.rows), value, dtype=self.like.dtype.to_real()
-        )
 
     @cached_property
     def _product(self) -> Tensor:
@@ -55,7 +50,7 @@ class Givens(Blocks):
     @cached_property
     def _row_norms(self) -> Tensor:
         if self._unit_rows:
-            return self._for_each_row(1.0)
+            return torch.ones_like(self.scales)
         return self.points.row_sizes * math.sqrt(self.points.columns)
 
     @cached_property
@@ -118,7 +113,9 @@ class Givens(Blocks):
     def move_cells(
         self, order: Tensor, cells: int, weight: float | Tensor, step_size: float
     ) -> None:
-        sample = order, cells, weight, step_size, self.split.retraction
+        # A sign has no size for a sampling weight to restore.
+        weight = 1.0 if self.signed else weight
+        sample = order, cells, weight, step_size, self.split.retraction, self.signed
         self.kernels.turn_cells(CellStep(self.points, self.blend, self.scales, *sample))
 
     def move_all(self, step_size: float) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from geobis.geometry.base import Blocks, Direction, Geometry, Split
 from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
+from geobis.geometry.layout import Layout
 from geobis.geometry.stiefel import matrix_sizes
 from geobis.kernels.matrices import Matrices
 
@@ -36,9 +37,15 @@ class Isospectral(Geometry):
 
     block_kinds = ("givens", "matchings")
     dtypes = (*Geometry.dtypes, torch.complex64, torch.complex128)
+    scale_options = ("gain",)
+    takes_signs = True
 
-    def orientations(self, rows: int, columns: int) -> tuple[bool, ...]:
-        return SIDES[self.side]
+    def passes(self, layout: Layout) -> list[Layout]:
+        return [layout._replace(transposed=turn) for turn in SIDES[self.side]]
+
+    def radii(self, weights: Matrices) -> Tensor:
+        # Every multiple of a weight lies on an orbit of its own.
+        return weights.like.new_ones(weights.count, 1, dtype=weights.like.dtype.to_real())
 
     def project(self, matrices: Tensor) -> Tensor:
         return matrices

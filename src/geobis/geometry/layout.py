@@ -1,6 +1,5 @@
 """Between a user's tensor, however it is stored or sharded, and a contiguous batch of matrices."""
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -44,42 +43,13 @@ def unwrapped(tensor: Tensor) -> Tensor:
     raise ValueError(f"a {type(tensor).__name__} has no entries to read. Give a plain tensor.")
 
 
+def _whole(tensor: Any) -> Tensor:
+    return unwrapped(tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
+
+
 def working_type(dtype: torch.dtype) -> torch.dtype:
     """The type in which a tensor of this type is stepped."""
     return torch.float32 if dtype in HALF_TYPES else dtype
-
-
-def matrix_shape(
-    sizes: Sequence[int], shape: Sequence[int] | None, vectors: bool
-) -> tuple[int, int, int]:
-    """(count, rows, columns) of a tensor viewed as `shape`. `vectors` admits a single row."""
-    sizes, least = tuple(sizes), 1 if vectors else 2
-    entries = math.prod(sizes)
-    if shape is None:
-        if len(sizes) > 2:
-            raise ValueError(
-                f"a tensor of shape {sizes} could be one matrix or a batch of them. Give "
-                f"shape=({sizes[0]}, -1) for one (a convolution), or shape={sizes} for a batch."
-            )
-        if len(sizes) < least or not entries:
-            raise ValueError(
-                f"a tensor of shape {sizes} is not a matrix. Leave it unconstrained with "
-                "geobis.param_groups or manifold='euclidean', or give shape to view it as one. "
-                + FLATTENED
-                * (len(sizes) == 1)
-            )
-        shape = sizes
-    try:
-        viewed = torch.empty(entries, device="meta").view(tuple(shape)).shape
-    except (RuntimeError, TypeError):
-        viewed = torch.Size()
-    if len(viewed) < least or not entries:
-        raise ValueError(
-            f"shape={shape!r} does not view a tensor of shape {sizes} as matrices. Give at "
-            f"least {least} integers whose product is {entries}; one of them may be -1."
-        )
-    *batch, rows, columns = (1, 1, *viewed)
-    return math.prod(batch), rows, columns
 
 
 class Layout(NamedTuple):
@@ -89,6 +59,10 @@ class Layout(NamedTuple):
     rows: int
     columns: int
     transposed: bool = False
+    #: The axis, start and length of the part that it views, if not the whole tensor.
+    part: tuple[int, int, int] | None = None
+    #: If each row is a whole matrix, flattened: the rows of that matrix. Otherwise 0.
+    folded: int = 0
 
     @property
     def oriented(self) -> tuple[int, int, int]:
@@ -97,8 +71,8 @@ class Layout(NamedTuple):
 
     def read(self, tensor: Any) -> Tensor:
         """The contiguous matrices, in the working type: a view if that is possible, else a copy."""
-        whole = unwrapped(tensor.full_tensor() if is_sharded(tensor) else tensor)
-        matrices = whole.detach().reshape(self[:3]).resolve_conj().resolve_neg()
+        whole = _whole(tensor).narrow(*self.part) if self.part else _whole(tensor)
+        matrices = whole.reshape(self[:3]).resolve_conj().resolve_neg()
         matrices = matrices.to(working_type(whole.dtype))
         if self.transposed:
             matrices = matrices.mT
@@ -110,7 +84,12 @@ class Layout(NamedTuple):
 
     def write(self, tensor: Any, matrices: Tensor) -> None:
         """Store what `read` gave, changed, keeping the tensor's storage and strides."""
-        if is_sharded(tensor):
+        if self.part:
+            whole = _whole(tensor)
+            self._replace(part=None).write(whole.narrow(*self.part), matrices)
+            if is_wrapper(tensor):
+                Layout(1, 1, whole.numel()).write(tensor, whole)
+        elif is_sharded(tensor):
             from torch.distributed.tensor import distribute_tensor
 
             # Every process holds the same result, so each keeps its own part with no traffic.
@@ -128,7 +107,7 @@ class Layout(NamedTuple):
         """What `read` gives for each of some like tensors, with less work for each."""
         stored = Matrices(tensors, (len(tensors) * self.count, self.rows, self.columns))
         shape = stored.count, *self.oriented[1:]
-        if stored.like.dtype in HALF_TYPES or stored.addresses is None:
+        if self.part or stored.like.dtype in HALF_TYPES or stored.addresses is None:
             return Matrices([self.read(tensor) for tensor in tensors], shape)
         if not self.transposed:
             return stored
@@ -141,7 +120,7 @@ class Layout(NamedTuple):
         if matrices.parts is tensors:
             return
         stored = Matrices(tensors, (matrices.count, self.rows, self.columns))
-        if stored.like.dtype != matrices.like.dtype or stored.addresses is None:
+        if self.part or stored.like.dtype != matrices.like.dtype or stored.addresses is None:
             apart = len(matrices.parts) == len(tensors)
             stacks = matrices.parts if apart else matrices.joined().chunk(len(tensors))
             for tensor, stack in zip(tensors, stacks, strict=True):
@@ -160,6 +139,8 @@ class Layout(NamedTuple):
         dtype = working_type(tensor.dtype)
         if is_sharded(tensor):
             return torch.zeros_like(tensor, dtype=dtype)
+        if self.part:
+            return torch.zeros(tensor.shape, dtype=dtype, device=tensor.device)
         return self.restore(
             torch.zeros(self.oriented, dtype=dtype, device=tensor.device), tensor.shape
         )

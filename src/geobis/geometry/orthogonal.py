@@ -9,6 +9,7 @@ from torch import Tensor
 
 from geobis.geometry.base import Blocks, Direction, Geometry, Split
 from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
+from geobis.geometry.layout import Layout
 from geobis.geometry.stiefel import (
     PROJECTED_BLOCKS,
     followed_tangent,
@@ -40,10 +41,11 @@ class Orthogonal(Geometry):
 
     block_kinds: ClassVar[tuple[str, ...]] = ("givens", "matchings", "rows", "columns")
     dtypes = (*Geometry.dtypes, torch.complex64, torch.complex128)
-    drifts = True
+    drifts = takes_signs = True
+    scale_options = ("radius", "gain")
 
-    def orientations(self, rows: int, columns: int) -> tuple[bool, ...]:
-        return (rows < columns,)
+    def passes(self, layout: Layout) -> list[Layout]:
+        return [layout._replace(transposed=layout.rows < layout.columns)]
 
     def project(self, matrices: Tensor) -> Tensor:
         return polar_factor(matrices).to(matrices.dtype)
@@ -79,8 +81,8 @@ class Orthogonal(Geometry):
         direction = direction._replace(scales=scales)
         if split.kind in PROJECTED_BLOCKS:
             tangent = self._tangent(points.joined(), direction)
-            return PROJECTED_BLOCKS[split.kind](points, blend, tangent, split, horizontal=False)
-        if scales is None and rows > columns:
+            return PROJECTED_BLOCKS[split.kind](points, direction, tangent, split, False)
+        if scales is None and rows > columns and not direction.signed:
             # Rotating rows by skew(GXᴴ) would halve the part of ξ outside the span of X.
             point, followed = points.joined(), blend.settle()
             doubled = torch.baddbmm(followed, point, point.mH @ followed, beta=2, alpha=-1)
@@ -113,4 +115,4 @@ class Grassmann(Orthogonal):
         tangent = followed_tangent(points.joined(), direction.blend, horizontal=True)
         if direction.scales is not None:
             tangent /= direction.scales[..., None]
-        return PROJECTED_BLOCKS[split.kind](points, direction.blend, tangent, split, True)
+        return PROJECTED_BLOCKS[split.kind](points, direction, tangent, split, True)

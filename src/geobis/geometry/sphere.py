@@ -1,16 +1,24 @@
 """Rows of unit length."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from geobis.geometry.factors import Product, dot, row_norms
+from geobis.geometry.base import Blocks, Direction, Split
+from geobis.geometry.factors import Factors, Product, dot, row_norms
+from geobis.geometry.stiefel import matrix_sizes
+from geobis.kernels import backend
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import Blend, RowStep
 from geobis.kernels.rotations import ANGLES
 
 
 class Sphere(Product):
     """The unit sphere, with gradient g − (g·x)x. Its QR and polar retractions both normalise."""
 
-    takes_zero_row = True
+    takes_zero_row = takes_signs = True
+    scale_options = ("radius", "gain")
 
     def project(self, matrices: Tensor) -> Tensor:
         norms = row_norms(matrices)
@@ -30,3 +38,34 @@ class Sphere(Product):
     def travel(self, point: Tensor, heading: Tensor, distance: Tensor, retraction: str) -> Tensor:
         angle = ANGLES[retraction](distance)
         return point * angle.cos() + heading * angle.sin()
+
+    def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
+        return (SignedRows if direction.signed else Factors)(self, points, direction, split)
+
+
+class SignedRows(Factors):
+    """Follows the sign of a table, or of the matrix that each of its rows holds, cell by cell."""
+
+    def __init__(
+        self, geometry: Product, points: Matrices, direction: Direction, split: Split
+    ) -> None:
+        super().__init__(geometry, points, direction, split)
+        if split.folded:
+            self.matrices, self.rows = points.count * points.rows, split.folded
+
+    def move_all(self, step_size: float) -> None:
+        order = torch.arange(self.rows, device=self.like.device).expand(self.matrices, -1)
+        self.move_cells(order, 1, 1.0, step_size)
+
+    def move_cells(
+        self, order: Tensor, cells: int, weight: float | Tensor, step_size: float
+    ) -> None:
+        kernels, points = backend(self.like), self.points
+        followed = self.settle().view(self.matrices, self.rows, -1)
+        signs = Matrices([kernels.sign_cells(followed, order, cells)], points.shape)
+        # A sign is not quite tangent, so its tangent part is brought back to the matrix's norm.
+        sizes = kernels.frame_sizes(self.geometry, points, signs)
+        sizes = sizes if self.split.folded else matrix_sizes(sizes).expand_as(sizes)
+        lengths = (sizes * math.sqrt(points.columns)).clamp_(min=1e-30)
+        step = self.geometry, points, Blend(signs), lengths, step_size
+        kernels.move_rows(RowStep(*step, self.split.retraction))

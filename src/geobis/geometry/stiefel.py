@@ -11,11 +11,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Split
+from geobis.geometry.base import Blocks, Direction, Split
 from geobis.geometry.retractions import RETRACTIONS
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, Blend, precise, widen
+from geobis.kernels.signs import matrix_sign
 
 
 def matrix_sizes(row_sizes: Tensor) -> Tensor:
@@ -63,9 +64,20 @@ class _Projected(Blocks):
     clustered = True
 
     def __init__(
-        self, points: Matrices, blend: Blend, tangent: Tensor, split: Split, horizontal: bool
+        self,
+        points: Matrices,
+        direction: Direction,
+        tangent: Tensor,
+        split: Split,
+        horizontal: bool,
     ) -> None:
-        super().__init__(points, blend, split)
+        super().__init__(points, direction.blend, split)
+        if direction.signed:
+            # A sign is not quite tangent, so its projection is brought back to the point's norm.
+            tangent = project_tangent(self.point, matrix_sign(tangent), horizontal)
+            tangent /= frobenius_norms(tangent).clamp_(min=1e-30) / math.sqrt(points.columns)
+        elif direction.radii is not None:
+            tangent /= direction.radii[..., None]
         self.tangent, self.horizontal = tangent, horizontal
         self._size = frobenius_norms(tangent)
 

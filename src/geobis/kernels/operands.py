@@ -58,7 +58,7 @@ class CellStep(NamedTuple):
     """One turn of every cell of rows, in place: X ← RX, and the same for all that is carried.
 
     R is the retraction of −step_size·weight·Ω, with Ω_ij = (F_i·X_j − X_i·F_j) / hypot(s_i, s_j)
-    for what the blend follows, F, and the row scales s.
+    for what the blend follows, F, and the row scales s. If `signed`, Ω's sign stands for Ω.
     """
 
     points: Matrices
@@ -71,6 +71,7 @@ class CellStep(NamedTuple):
     weight: float | Tensor
     step_size: float
     retraction: str
+    signed: bool = False
 
     @property
     def cell_size(self) -> int:

@@ -26,6 +26,17 @@ class Backend(Protocol):
     def row_sizes(self, matrices: Tensor) -> Tensor:
         """The root mean square of each row, without overflow."""
 
+    def row_products(self, left: Matrices, right: Matrices) -> Tensor:
+        """The real inner product of each row with its fellow, in the device's widest type."""
+
+    def divide_rows(self, sources: Matrices, divisors: Tensor) -> Tensor:
+        """The sources over a number for each row or matrix, in new memory."""
+
+    def scale_rows(
+        self, sources: Matrices, factors: Tensor, targets: Matrices, healthy: Tensor | None = None
+    ) -> None:
+        """Write the sources times a factor for each row or matrix, unless `healthy` is false."""
+
     def transpose(self, sources: Matrices, targets: Matrices) -> None:
         """Write each source, transposed, to its target."""
 
@@ -40,6 +51,12 @@ class Backend(Protocol):
 
     def turn_cells(self, step: CellStep) -> None:
         """Each cell's products, the solve for its rotation, and that rotation's application."""
+
+    def sign_cells(self, vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+        """The matrix sign of each cell's rows, cut as in a `CellStep`. It may use up `vectors`."""
+
+    def mix_in_frame(self, space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
+        """`mix`, of a gradient's coordinates and a momentum's tangent part, into new memory."""
 
     def frame_sizes(self, space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
         """The root mean square of each gradient row's coordinates."""

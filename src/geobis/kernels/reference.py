@@ -25,6 +25,7 @@ from geobis.kernels.operands import (
 )
 from geobis.kernels.pairs import cell_slots
 from geobis.kernels.rotations import INCREMENTS
+from geobis.kernels.signs import matrix_sign, skew_sign
 
 ASYNCHRONOUS = False
 # Entries taken at once where temporaries of the whole size would outweigh the weight.
@@ -64,6 +65,24 @@ def peaks(tensors: Sequence[Tensor]) -> Tensor:
 def row_sizes(matrices: Tensor) -> Tensor:
     norms = torch.linalg.vector_norm(widen(matrices), dim=-1)
     return (norms / math.sqrt(matrices.shape[-1])).to(matrices.real.dtype)
+
+
+def row_products(left: Matrices, right: Matrices) -> Tensor:
+    pairs = _chunks(left.joined(), right.joined())
+    return torch.cat(
+        [torch.linalg.vecdot(widen(one), widen(other)).real for one, other in pairs], 1
+    )
+
+
+def divide_rows(sources: Matrices, divisors: Tensor) -> Tensor:
+    return sources.joined() / divisors[..., None]
+
+
+def scale_rows(
+    sources: Matrices, factors: Tensor, targets: Matrices, healthy: Tensor | None = None
+) -> None:
+    scaled = sources.joined() * factors[..., None]
+    targets.assign(scaled if healthy is None else gated(healthy, scaled, targets.joined()))
 
 
 def transpose(sources: Matrices, targets: Matrices) -> None:
@@ -158,13 +177,13 @@ def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -
 class _Cells:
     """Takes stacks of rows apart into cells, of shape (count, cells, size, ...)."""
 
-    def __init__(self, step: CellStep) -> None:
-        self.whole = step.cells == 1
+    def __init__(self, order: Tensor, cells: int) -> None:
+        self.whole = cells == 1
         if not self.whole:
-            count, rows, device = step.points.count, step.points.rows, step.order.device
-            slots, self.real = cell_slots(rows, step.cells, device)
+            (count, rows), device = order.shape, order.device
+            slots, self.real = cell_slots(rows, cells, device)
             firsts = torch.arange(count, device=device) * rows
-            self.rows = step.order[:, slots] + firsts[:, None, None]
+            self.rows = order[:, slots] + firsts[:, None, None]
 
     def take(self, stack: Tensor) -> Tensor:
         return stack[:, None] if self.whole else stack.flatten(0, 1)[self.rows]
@@ -183,6 +202,8 @@ class _Cells:
 def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
     """R − I for each cell."""
     generator = generators(products, scales)
+    if step.signed:
+        generator = skew_sign(generator)
     weight = _by_matrix(step.weight)
     if generator.is_complex():
         # Every partition holds the imaginary diagonal, so it takes no sampling weight.
@@ -197,12 +218,21 @@ def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
 
 
 def turn_cells(step: CellStep) -> None:
-    cells, followed = _Cells(step), step.blend.settle()
+    cells, followed = _Cells(step.order, step.cells), step.blend.settle()
     products = cells.take_padded(followed) @ cells.take_padded(step.points.joined()).mH
     increments = _solve_cells(products, cells.take(step.scales), step)
     for matrices in (step.points, *step.blend.carried):
         stack = matrices.joined()
         cells.add(stack, increments @ cells.take_padded(stack))
+
+
+def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+    if cell_count == 1:
+        return matrix_sign(vectors)
+    cells = _Cells(order, cell_count)
+    taken = cells.take_padded(vectors)
+    cells.add(vectors.zero_(), matrix_sign(taken.flatten(0, 1)).view_as(taken))
+    return vectors
 
 
 def _chunks(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:
@@ -215,18 +245,29 @@ def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor
     return torch.cat([row_sizes(space.in_frame(*chunk)) for chunk in chunks], 1)
 
 
+def _mixed_in_frame(
+    space: RowSpace, blend: Blend, point: Tensor, gradient: Tensor, momentum: Tensor
+) -> Tensor:
+    followed = space.in_frame(point, gradient)
+    if blend.momentum is None:
+        return followed * _by_matrix(blend.followed.gradient)
+    momentum.copy_(space.tangent(point, momentum))
+    return mix_tensors(momentum, followed, blend.followed, blend.stored, None)
+
+
+def _tables(points: Matrices, blend: Blend) -> Iterator[Tensor]:
+    return (each.joined() for each in (points, blend.gradient, blend.momentum or points))
+
+
+def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
+    chunks = _chunks(*_tables(points, blend))
+    return torch.cat([_mixed_in_frame(space, blend, *chunk) for chunk in chunks], 1)
+
+
 def move_rows(step: RowStep) -> None:
-    space, blend = step.space, step.blend
-    stacks = (
-        each.joined() for each in (step.points, blend.gradient, blend.momentum or step.points)
-    )
-    for point, gradient, momentum, scales in _chunks(*stacks, step.scales[..., None]):
-        followed = space.in_frame(point, gradient)
-        if blend.momentum is None:
-            followed = followed * _by_matrix(blend.followed.gradient)
-        else:
-            momentum.copy_(space.tangent(point, momentum))
-            followed = mix_tensors(momentum, followed, blend.followed, blend.stored, None)
+    space, points, blend = step[:3]
+    for point, *others, scales in _chunks(*_tables(points, blend), step.scales[..., None]):
+        followed = _mixed_in_frame(space, blend, point, *others)
         point.copy_(space.descend(point, followed / scales, step.step_size, step.retraction))
 
 

@@ -14,11 +14,16 @@ from geobis.designs.stream import Stream
 from geobis.geometry.base import Blocks, Direction
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, gated
+from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, gated, widen
+from geobis.optim.guard import LARGEST_GRADIENT
 from geobis.optim.plan.passes import Ready, State
 
 # The weight of the past in the proxy scores.
 PROXY_SMOOTHING = 0.9
+# A norm that is further than this from the radius that it started with was set by the user.
+RADIUS_TOLERANCE = 1e-4
+# A gain's logarithm moves at most this far in a step.
+LONGEST_GAIN_STEP = 0.5
 
 
 class Batch:
@@ -30,14 +35,14 @@ class Batch:
     def __init__(
         self,
         members: Sequence[Ready],
-        side: int,
+        index: int,
         states: Sequence[State],
         gradients: Sequence[Tensor],
         options: Mapping[str, Any],
         healthy: Tensor | None,
     ) -> None:
         self.members, self.states, self.options, self.healthy = members, states, options, healthy
-        self.this_pass = this_pass = members[0].passes[side]
+        self.this_pass = this_pass = members[0].passes[index]
         self.geometry, self.plan, self.step = this_pass.geometry, this_pass.plan, states[0]["step"]
         #: For each stack that is written back: its tensors, all their rows, and those in the step.
         self._opened: dict[str, tuple[Sequence[Tensor], Matrices, Matrices]] = {}
@@ -45,7 +50,7 @@ class Batch:
 
         layout, first = this_pass.layout, gradients[0]
         table = self.geometry.rowwise and first.shape == (layout.rows, layout.columns)
-        if table and first.is_sparse and first.sparse_dim() == 1:
+        if table and first.is_sparse and first.sparse_dim() == 1 and not layout.transposed:
             self._touched, values = first.indices()[0], first.values()
             self.gradient = layout._replace(rows=len(values)).gather([values])
         elif this_pass.last:
@@ -54,6 +59,25 @@ class Batch:
             self.gradient = self._open("gradient", gradients)
         weights = [s.get("master", m.parameter) for m, s in zip(members, states, strict=True)]
         self.points = self._open("weight", weights)
+        #: The weights are these multiples of the points. None for 1.
+        self.radii: Tensor | None = None
+        self.has_gain = bool(options.get("gain")) and this_pass.last
+        if this_pass.constraint.radius != 1:
+            self._take_out_radii(this_pass.constraint.radius)
+
+    def _take_out_radii(self, radius: float | None) -> None:
+        weights, like = self.points, self.points.like
+        if radius is not None:
+            radii = like.new_full((weights.count, 1), radius, dtype=like.dtype.to_real())
+        else:
+            radii = self.geometry.radii(weights)
+            if not self.options.get("gain"):
+                # Measured anew at each step, a radius would drift with the rounding.
+                first = self.read(key := self.this_pass.part_key("radius"), 0.0)
+                radii = torch.where((radii - first).abs() < RADIUS_TOLERANCE * first, first, radii)
+                self.write(key, radii)
+        # A rounded reciprocal would shrink or grow the weight a little at every step.
+        self.radii, self.points = radii, Matrices.of(backend(like).divide_rows(weights, radii))
 
     def _open(self, name: str, tensors: Sequence[Tensor]) -> Matrices:
         whole = self.this_pass.layout.gather(tensors)
@@ -78,6 +102,24 @@ class Batch:
     def tangent_sizes(self, vectors: Matrices) -> Tensor:
         """The same for the momentum, or for a mix that holds it."""
         return self.geometry.tangent_sizes(self.points, vectors, self.step)
+
+    def gain_slopes(self) -> Tensor:
+        """The loss's derivative by the logarithm of each point's radius."""
+        assert self.radii is not None
+        slopes = self.geometry.products(self.gradient, self.points) * self.radii
+        return slopes.clamp_(-LARGEST_GRADIENT, LARGEST_GRADIENT).to(self.radii.dtype)
+
+    def grow(self, logarithms: Tensor) -> None:
+        """Add these to the logarithms of the radii."""
+        assert self.radii is not None
+        self.radii = self.radii * logarithms.clamp(-LONGEST_GAIN_STEP, LONGEST_GAIN_STEP).exp()
+
+    def ages(self) -> int | Tensor:
+        """The steps that the moments have seen. After a reset of some rows, a number for each."""
+        key = self.this_pass.part_key("reset_step")
+        if not any(key in state for state in self.states):
+            return self.step
+        return self.step - widen(self.read(key, 0.0))
 
     def read(self, key: str, start: float) -> Tensor:
         """A copy of a state with a number for each matrix or row, which begins at `start`."""
@@ -116,12 +158,13 @@ class Batch:
             fresh = backend(followed).row_sizes(followed)
             self.write(key, self.read(key, 0.0).lerp(fresh, 1 - PROXY_SMOOTHING))
             direction = direction._replace(proxy_sizes=self.read(key, 0.0))
-        return self.geometry.blocks(self.points, direction, self.plan.split)
+        split = self.plan.split._replace(folded=self.this_pass.layout.folded)
+        return self.geometry.blocks(self.points, direction._replace(radii=self.radii), split)
 
     def stream(self) -> Stream:
         """The random numbers of this pass."""
-        seed, side = self.options["seed"], self.this_pass.side
-        return Stream(*((seed, member.position, side, self.step) for member in self.members))
+        seed, index = self.options["seed"], 2 * self.this_pass.part + self.this_pass.side
+        return Stream(*((seed, member.position, index, self.step) for member in self.members))
 
     def store(self, moved: bool) -> None:
         """Write back the state and, if they moved, the points, now and then freed of drift."""
@@ -133,6 +176,9 @@ class Batch:
             corrected = point if self.healthy is None else point.clone()
             self.geometry.correct(corrected)
             point.copy_(gated(self.healthy, corrected, point))
+        if moved and self.radii is not None:
+            weights = self._opened["weight"][2]
+            backend(weights.like).scale_rows(self.points, self.radii, weights, self.healthy)
         for tensors, whole, part in self._opened.values():
             if part is not whole:
                 whole.joined()[:, self._touched] = part.joined()

@@ -41,9 +41,9 @@ def batches_of(
     lots = [lot for like in alike.values() for lot in _split(like)]
     for pool in [lots] if options["share_budget"] else [[lot] for lot in lots]:
         gradients = [[_gradient(member) for member in lot] for lot in pool]
-        for side in range(len(pool[0][0].passes)):
+        for index in range(len(pool[0][0].passes)):
             yield [
-                Batch(lot, side, [states[each.parameter] for each in lot], own, options, healthy)
+                Batch(lot, index, [states[each.parameter] for each in lot], own, options, healthy)
                 for lot, own in zip(pool, gradients, strict=True)
             ]
 
@@ -52,8 +52,7 @@ def _may_join(member: Ready, options: Mapping[str, Any]) -> bool:
     parameter = member.parameter
     return (
         not options["statistics"]
-        and DESIGNS[member.passes[0].plan.design].batched
-        and DESIGNS[member.passes[-1].plan.design].batched
+        and all(DESIGNS[each.plan.design].batched for each in member.passes)
         and parameter.is_contiguous()
         and not is_wrapper(parameter)
         and not member.gradient.is_sparse
@@ -74,7 +73,7 @@ def _split(like: list[Ready]) -> list[list[Ready]]:
 
 def _gradient(member: Ready) -> Tensor:
     gradient = member.gradient
-    if len(member.passes) == 1:
+    if member.passes[0].last:
         return gradient
     # The first pass turns the gradient with the weight, and `.grad` must stay as it is.
     return gradient.detach().to_dense().to(working_type(gradient.dtype), copy=True)

@@ -10,9 +10,9 @@ from torch import Tensor
 from geobis.geometry.layout import local_part
 from geobis.optim.gate import check_state
 from geobis.optim.plan.choices import check_plan
-from geobis.optim.plan.groups import PERMANENT, PLANNED, Group, replan
-from geobis.optim.plan.options import check_options, plain
-from geobis.optim.plan.passes import SIZES, Member, State, members_of, names_in
+from geobis.optim.plan.groups import PLANNED, Group, permanent_options, replan
+from geobis.optim.plan.options import check_options, optional_options, plain
+from geobis.optim.plan.passes import SMALL, Member, State, kind_of, members_of, names_in
 from geobis.optim.rules.base import Rule
 
 _AFRESH = "Load the model's weights alone, and start this optimizer afresh."
@@ -55,12 +55,12 @@ def _check_model(saved: Sequence[Group], groups: Sequence[Group]) -> None:
             + _AS_SAVED
         )
     for position, (group, stored) in enumerate(zip(groups, saved, strict=True)):
-        # A Euclidean group only inherits the other options.
-        for key in ("manifold",) if group["manifold"] == "euclidean" else PERMANENT:
-            if plain(stored[key]) != group[key]:
+        then = permanent_options(stored)
+        for key, value in permanent_options(group).items():
+            if then[key] != value:
                 raise ValueError(
-                    f"state_dict was saved with {key}={stored[key]!r}, and this optimizer has "
-                    f"{key}={group[key]!r}. {_AS_SAVED}"
+                    f"state_dict was saved with {key}={then[key]!r}, and this optimizer has "
+                    f"{key}={value!r}. {_AS_SAVED}"
                 )
         shapes = stored.get("parameter_shapes", ())
         # ZeRO stores the shapes of the first process's share alone.
@@ -83,7 +83,8 @@ def _check_model(saved: Sequence[Group], groups: Sequence[Group]) -> None:
 def _completed(stored: Group, live: Group, position: int, rule: type[Rule]) -> Group:
     """A stored group with the live parameters, and planned anew if its plans did not survive."""
     group = {**stored, "params": live["params"], "optimizer": live["optimizer"]}
-    group["planned_options"] = {key: stored["planned_options"][key] for key in PLANNED}
+    planned = {key: stored["planned_options"][key] for key in PLANNED}
+    group["planned_options"] = planned | optional_options(stored)
     group["parameter_shapes"] = [plain(shape) for shape in stored.get("parameter_shapes", ())]
     rule(group)
     check_options(group)
@@ -117,5 +118,5 @@ def _check_values(member: Member, state: State, rule: type[Rule]) -> None:
         # A free weight, and so its master, may hold an infinity on purpose.
         if (values.isnan() if key == "master" else ~values.isfinite()).any():
             raise TypeError(f"the {key} of {member.name} holds a NaN or an infinity")
-        if key in (*SIZES, "exp_avg_sq") and (values.real < 0).any():
+        if kind_of(key) in {*SMALL, "exp_avg_sq"} - {"gain_momentum"} and (values.real < 0).any():
             raise TypeError(f"the {key} of {member.name} is negative")

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from geobis.optim.plan.options import plain
+from geobis.optim.plan.options import optional_options, plain
 
 # It is kept in each group, the only part of a state that every checkpoint format preserves.
 FORMAT_VERSION = 3
@@ -40,6 +40,9 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
             # A pickled optimizer also brings the defaults for later groups.
             if "defaults" in saved:
                 result["defaults"] = {**saved["defaults"], "memory": 0.0}
+        if group["format_version"] < 3 and isinstance(group.get("planned_options"), Mapping):
+            # A key such as dim=1 was then the user's own, and no plan recorded it.
+            group["planned_options"] = {**group["planned_options"], **optional_options(group)}
         group["format_version"] = FORMAT_VERSION
     return result
 

@@ -14,7 +14,7 @@ from geobis.geometry.layout import is_sharded, local_part, unwrapped, working_ty
 from geobis.kernels.matrices import is_wrapper
 from geobis.optim.plan.passes import SHAPED_LIKE_THE_WEIGHT, Member
 
-_FORGET = "Drop its state with `del optimizer.state[parameter]`, or build a new optimizer."
+_FORGET = "Call optimizer.reset(parameter), or build a new optimizer."
 
 
 def check_context() -> None:

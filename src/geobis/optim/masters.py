@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from geobis.geometry.constraints import project_but_padding
 from geobis.geometry.layout import HALF_TYPES
 from geobis.optim.plan.passes import Ready, State
 
@@ -25,9 +24,8 @@ def stepped_copy(member: Ready, state: State) -> Tensor:
         master = state.get("master", parameter).float()
         state["master"] = torch.where(master.to(parameter.dtype) == parameter, master, parameter)
     elif (half or member.recast) and not has_fitting_master(parameter, state):
-        geometry, layout = member.passes[0].geometry, member.passes[0].layout
-        state["master"] = layout.zeros_like(parameter)
-        layout.write(state["master"], project_but_padding(geometry, layout.read(parameter)))
+        state["master"] = member.passes[0].layout.zeros_like(parameter).copy_(parameter)
+        member.passes[0].constraint.project_(state["master"], padded=True)
     if half:
         return state["master"]
     if member.recast or has_fitting_master(parameter, state):

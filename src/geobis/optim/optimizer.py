@@ -4,26 +4,34 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from geobis.kernels.precision import full_precision
 from geobis.optim.batching import batches_of
 from geobis.optim.checkpoints import checked
 from geobis.optim.euclidean import step_euclidean
 from geobis.optim.formats import FORMAT_VERSION, check_version, grouped_as_saved, migrated
-from geobis.optim.gate import check_context
+from geobis.optim.gate import check_context, check_state
 from geobis.optim.guard import Clearance, Guard
-from geobis.optim.plan.groups import Group, plan_new_group, warn_of_saturation
-from geobis.optim.plan.options import DEFAULTS, check_group_keys, check_keywords, plain
-from geobis.optim.plan.passes import Ready
+from geobis.optim.plan.groups import Group, about, plan_new_group, replan, warn_of_saturation
+from geobis.optim.plan.options import (
+    DEFAULTS,
+    check_group_keys,
+    check_keywords,
+    optional_options,
+    plain,
+)
+from geobis.optim.plan.passes import Ready, members_of
+from geobis.optim.resetting import forget, forget_rows
 from geobis.optim.roster import Roster
 from geobis.optim.rules.base import Rule
-from geobis.optim.state import restore_value
+from geobis.optim.state import follow, restore_value
 from geobis.optim.statistics import step_and_report
 from geobis.optim.step import step
 
 
 class ManifoldOptimizer(torch.optim.Optimizer):
-    """The base of `SGD` and `Adam`."""
+    """The base of `SGD`, `Adam` and `Muon`."""
 
     _rule: ClassVar[type[Rule]]
     _kind: ClassVar[str]
@@ -47,12 +55,12 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         # A copy, so that the caller's group is not filled with this optimizer's defaults.
         super().add_param_group(dict(param_group))
         group = self.param_groups.pop()
-        group.update({key: plain(group[key]) for key in self.defaults})
+        group.update({key: plain(group[key]) for key in self.defaults}, **optional_options(group))
+        group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
         rule = self._rule(group)
         plan_new_group(group, len(self.param_groups), self.defaults)
         if rule.normalised:
             warn_of_saturation(group)
-        group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
         self.param_groups.append(group)
         if manifold != "euclidean":
             self._roster.trust(p for p in group["params"] if not (p.is_meta or p.is_inference()))
@@ -90,6 +98,30 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             else:
                 step(batches, rule)
         self._roster.trust(member.parameter for member in members)
+
+    def reset(self, parameter: Tensor, rows: Any = None) -> None:
+        """Forget the moments of a weight that you have drawn anew, or of some of its rows.
+
+        Args:
+            parameter: One of this optimizer's parameters. Putting its new values on their manifold
+                is up to you; `project_` does that.
+            rows: Indices, a slice or a mask. Under `dim=0` they count the table's columns.
+        """
+        self._guard.settle(self.state)
+        for position, group in enumerate(self.param_groups):
+            replan(group, position)
+        members = members_of(self.param_groups)
+        if not isinstance(parameter, Tensor) or parameter not in members:
+            raise ValueError("parameter is not one of this optimizer's. Give the tensor itself.")
+        member, state = members[parameter], self.state.get(parameter, {})
+        with full_precision(), torch.inference_mode(False), torch.no_grad():
+            follow(parameter, state)
+            if rows is None:
+                forget(member, state)
+                return
+            with about(member.name):
+                check_state(member, state)
+            forget_rows(member, state, rows)
 
     def statistics(self) -> dict[str, float]:
         """Plain numbers about the last step, for the groups with `statistics=True`.

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from geobis.analysis.statistics import step_statistics
-from geobis.geometry.constraints import violation
 from geobis.optim.batch import Batch
 from geobis.optim.rules.base import Rule
 from geobis.optim.step import step
@@ -16,7 +15,7 @@ def step_and_report(batches: Sequence[Batch], rule: Rule) -> dict[str, float]:
     report = {}
     for batch in batches:
         for parameter, name, *_ in batch.members:
-            error = violation(parameter, batch.options["manifold"], batch.options["shape"], True)
+            error = batch.this_pass.constraint.violation(parameter)
             for key, value in {**found, "constraint_error": error}.items():
                 report[f"{name}/{batch.this_pass.key(key)}"] = value
     return report

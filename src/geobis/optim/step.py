@@ -17,6 +17,9 @@ Observer = Callable[[Sequence[Blocks], Population, str, Allowance, Draw], None]
 def step(batches: Sequence[Batch], rule: Rule, observer: Observer | None = None) -> None:
     """Step one batch, or several that share a budget."""
     parts = [batch.blocks(rule.advance(batch)) for batch in batches]
+    for batch in batches:
+        if batch.has_gain:
+            batch.grow(rule.advance_gain(batch))
     blocks = Pooled(parts) if batches[0].options["share_budget"] else parts[0]
     design, allowance = choose_allowance(batches, parts, rule)
     draw = DESIGNS[design].draw(blocks, allowance, batches[0].stream())

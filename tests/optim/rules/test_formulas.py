@@ -16,6 +16,8 @@ RULES = {
     "adam": (geobis.Adam, oracle.Adam, {"betas": (0.8, 0.9), "memory": 0}),
     "memory": (geobis.Adam, oracle.Adam, {"memory": 0.99}),
     "bounded memory": (geobis.Adam, oracle.Adam, {"betas": (0.5, 0.8), "memory": 0.9}),
+    "muon": (geobis.Muon, oracle.Muon, {}),
+    "plain muon": (geobis.Muon, oracle.Muon, {"momentum": 0.0, "nesterov": False}),
 }
 
 
@@ -62,7 +64,7 @@ def test_adam_with_no_option_follows_the_formula(two_threads, shape, cell_size, 
     assert_close(ours.double(), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("rule", ["momentum", "memory"])
+@pytest.mark.parametrize("rule", ["momentum", "memory", "muon"])
 def test_a_large_dense_step_follows_the_formula(rule):
     optimizer, formula, settings = RULES[rule]
     start, gradients = problem((140, 140), steps=24)

@@ -23,8 +23,10 @@ from geobis.kernels.operands import (
     RowStep,
 )
 from geobis.kernels.pairs import pair_count
+from geobis.kernels.signs import QUINTICS, skew_sign
 
 ASYNCHRONOUS = False
+_QUINTICS = np.array(QUINTICS)
 
 
 def _empty(shape: Sequence[int], like: Tensor) -> np.ndarray:
@@ -63,6 +65,33 @@ def row_sizes(matrices: Tensor) -> Tensor:
     arguments = source.ctypes.data, source.shape[-1], sizes.reshape(-1)
     in_parallel(rows.row_sizes, sizes.size, source.size, *arguments)
     return torch.from_numpy(sizes)
+
+
+def row_products(left: Matrices, right: Matrices) -> Tensor:
+    products, like = np.empty(left.shape[:2]), _empty([0], left.like)
+    arguments = address_table([left, right], left), left.columns, like, products
+    in_parallel(rows.row_products, products.size, products.size * left.columns, *arguments)
+    return torch.from_numpy(products)
+
+
+def _scale_rows(sources: Matrices, numbers: Tensor, divide: bool, targets: Matrices) -> None:
+    each = _empty(sources.shape[:2], sources.like)
+    each[:] = numbers.numpy()
+    arguments = address_table([sources, targets], sources), sources.columns, each, divide
+    in_parallel(rows.scale_rows, each.size, each.size * sources.columns, *arguments)
+
+
+def divide_rows(sources: Matrices, divisors: Tensor) -> Tensor:
+    _scale_rows(
+        sources, divisors, True, Matrices.of(result := sources.like.new_empty(sources.shape))
+    )
+    return result
+
+
+def scale_rows(
+    sources: Matrices, factors: Tensor, targets: Matrices, healthy: Tensor | None = None
+) -> None:
+    _scale_rows(sources, factors, False, targets)
 
 
 def transpose(sources: Matrices, targets: Matrices) -> None:
@@ -157,7 +186,7 @@ def _turn_small_cells(step: CellStep) -> None:
     step_sizes = np.full(points.count, step.step_size * np.asarray(step.weight))
     arrays = places, _weights(blend), step_sizes, array(step.order), array(step.scales)
     work = points.count * points.rows * (points.columns + size) * (1 + size // 8)
-    sizes = step.cells, points.columns, GENERATOR_CAP
+    sizes = step.cells, points.columns, GENERATOR_CAP, _QUINTICS if step.signed else None
     in_parallel(cells.turn_cells, points.count * step.cells, work, *arrays, *sizes)
 
 
@@ -166,6 +195,8 @@ def _turn_large_matrices(step: CellStep) -> None:
     arrays = [array(part) for part in (generator, _transposed(generator), step.scales)]
     in_parallel(dense.skew, step.scales.numel(), 4 * generator.numel(), *arrays)
     del arrays
+    if step.signed:
+        generator = skew_sign(generator)
     step_sizes = torch.as_tensor(step.weight, dtype=torch.float64, device="cpu") * step.step_size
     norms = row_sizes(row_sizes(generator)).double() * generator.shape[1]
     factors = (GENERATOR_CAP / norms).minimum(step_sizes)
@@ -178,6 +209,26 @@ def _turn_large_matrices(step: CellStep) -> None:
         for matrix in turned:
             dense.cayley_(moved := matrix.to(dtype), half)
             matrix.copy_(moved)
+
+
+def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+    (count, height, width), size = vectors.shape, -(-vectors.shape[1] // cell_count)
+    if size > LARGEST_SMALL_CELL:
+        return reference.sign_cells(vectors, order, cell_count)
+    arguments = storage(vectors).reshape(vectors.shape), array(order), cell_count, _QUINTICS
+    work = count * height * (width + 8 * size) * (1 + size // 8)
+    in_parallel(cells.sign_cells, count * cell_count, work, *arguments)
+    return vectors
+
+
+def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
+    if space.name not in tables.SPACES:
+        return reference.mix_in_frame(space, points, blend)
+    followed = points.like.new_empty(points.shape)
+    places = address_table([blend.gradient, blend.momentum, points], points)
+    arguments = tables.SPACES[space.name], places, _weights(blend), followed.numpy()
+    in_parallel(tables.mix_in_frame, points.count * points.rows, 2 * followed.numel(), *arguments)
+    return followed
 
 
 def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:

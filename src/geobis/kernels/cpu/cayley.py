@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from geobis.kernels.cpu.signs import take_skew_sign
 from geobis.kernels.cpu.simd import (
     advance,
     hypot,
@@ -109,10 +110,12 @@ def cayley_increment(
     cap: float,
     spare: Any,
     precise: Any,
+    quintics: Any,
 ) -> None:
     """Replace the products F_i·X_j by R − I, with R the Cayley rotation of the cell's step.
 
-    `spare` has room for a matrix of the product's type, and `precise` for two of float64.
+    `spare` has room for a matrix of the product's type, and `precise` for two of float64. Unless
+    `quintics` is None, they take the generator to its sign first, in the room after `spare`.
     """
     side, generator = lanes(product), advance(precise, pitch * pitch)
     for i in range(0, size, side):
@@ -128,6 +131,11 @@ def cayley_increment(
             row[j] = (np.float64(forward[j]) - backward[j]) / hypot(own, scales[j])
         row[i] = 0.0
         squares += _squares(row, size)
+    if quintics is not None:  # noqa: SIM102 (Numba drops this branch when it compiles for None.)
+        if squares > 0:
+            room = advance(spare, pitch * pitch)
+            take_skew_sign(generator, size, pitch, np.sqrt(squares), room, quintics)
+            squares = float(size)
     half = 0.5 * min(step_size, cap / np.sqrt(squares))
     if 4 * half * half * squares > SHORT_STEP**2:
         _increment(generator, half, precise, size, pitch, product)

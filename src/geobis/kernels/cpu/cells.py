@@ -11,6 +11,8 @@ import numpy as np
 
 from geobis.kernels.cpu.cayley import cayley_increment
 from geobis.kernels.cpu.mixing import mix_row
+from geobis.kernels.cpu.rows import row_squares
+from geobis.kernels.cpu.signs import SKEW_ROOM, WHITENING_ROOM, whiten
 from geobis.kernels.cpu.simd import (
     REGISTERS,
     add_totals,
@@ -134,6 +136,7 @@ def turn_cells(
     cell_count: int,
     width: int,
     cap: float,
+    quintics: Any,
 ) -> None:
     """Turn the cells `first_task` to `last_task`, counted across matrices of one shape.
 
@@ -144,7 +147,8 @@ def turn_cells(
     most = -(-height // cell_count)
     pitch = most + -most % max(lanes(start(scales)), TILE)
     stride = width + -width % strip_lanes(start(scales)) + lanes(start(scales))
-    scratch = _aligned((pitch + TILE) * stride + 2 * pitch * pitch, scales)
+    room = 0 if quintics is None else SKEW_ROOM * (most + -most % strip_lanes(start(scales))) ** 2
+    scratch = _aligned((pitch + TILE) * stride + 2 * pitch * pitch + room, scales)
     precise = _aligned(pitch * (2 * pitch + 1), step_sizes)
     packed, tile = start(scratch), advance(start(scratch), pitch * stride)
     product, system = advance(tile, TILE * stride), start(precise)
@@ -187,7 +191,9 @@ def turn_cells(
                             pitch,
                             (advance(momentum, place), advance(gradient, place)),
                         )
-        cayley_increment(product, size, pitch, cell_scales, step_sizes[index], cap, spare, system)
+        cayley_increment(
+            product, size, pitch, cell_scales, step_sizes[index], cap, spare, system, quintics
+        )
         for operand in range(2, len(addresses)):
             matrix = pointer(addresses[operand, index], scales)
             for i in range(size if operand > 2 else 0):
@@ -196,3 +202,49 @@ def turn_cells(
             _add_increment(product, pitch, packed, stride, matrix, rows, width, point, coming)
     # Numba frees an array after its last use, and pointers into it do not count as uses.
     scratch[0] = precise[0]
+
+
+@kernel
+def sign_cells(
+    first_task: int, last_task: int, vectors: Any, order: Any, cell_count: int, quintics: Any
+) -> None:
+    """Replace the rows of cells, counted as for `turn_cells`, by their matrix sign."""
+    _, height, width = vectors.shape
+    most, strip = -(-height // cell_count), strip_lanes(start(vectors))
+    stride, widest = width + -width % strip + lanes(start(vectors)), most + -most % strip
+    scratch = _aligned((most + TILE) * stride + WHITENING_ROOM * widest * widest, vectors)
+    packed, room = start(scratch), advance(start(scratch), (most + TILE) * stride)
+
+    for task in range(first_task, last_task):
+        index, cell = task // cell_count, task % cell_count
+        begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
+        rows, size = order[index, begin:end], end - begin
+        matrix, pitch = advance(start(vectors), index * height * width), size + -size % strip
+        squares = 0.0
+        for row in rows:
+            squares += row_squares(advance(matrix, row * width), width)
+        # The rows of a larger cell may still lie in the last slot.
+        scratch[size * stride : (size + 1) * stride] = 0
+        for i in range(size):
+            factor = min(1 / np.sqrt(squares), np.finfo(vectors.dtype).max)
+            _pack(advance(matrix, rows[i] * width), factor, advance(packed, i * stride), width)
+        for entry in range(WHITENING_ROOM * pitch * pitch):
+            room[entry] = 0.0
+        for column in range(0, width, CHUNK):
+            for i in range(0, size, DOT_ROWS):
+                left, span = advance(packed, i * stride + column), min(CHUNK, width - column)
+                for j in range(0, i + DOT_ROWS, TILE):
+                    right, target = (
+                        advance(packed, j * stride + column),
+                        advance(room, i * pitch + j),
+                    )
+                    _add_dot_tile(left, right, stride, span, target, pitch, (left, left))
+        for i in range(size):
+            for j in range(i):
+                room[j * pitch + i] = room[i * pitch + j]
+        increment = whiten(room, size, pitch, quintics)
+        for i in range(size):
+            increment[i * pitch + i] -= 1.0
+        coming = order[index, end:]
+        _add_increment(increment, pitch, packed, stride, matrix, rows, width, matrix, coming)
+    scratch[0] = 0

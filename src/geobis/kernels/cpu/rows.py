@@ -10,8 +10,10 @@ from geobis.kernels.cpu.simd import (
     lanes,
     load_strip,
     load_strip_until,
+    load_wide,
     pointer,
     prefetch,
+    splat,
     splat_strip,
     start,
     strip_lanes,
@@ -36,15 +38,62 @@ def _squares(row: Any, width: int, factor: float) -> float:
 
 
 @kernel
+def row_squares(row: Any, width: int) -> float:
+    """The sum of a row's squares, whatever their scale and number."""
+    result = 0.0
+    # A longer sum in float32 would drop its small terms.
+    for begin in range(0, width, RUN):
+        run, length = advance(row, begin), min(RUN, width - begin)
+        squares = _squares(run, length, 1.0)
+        if not 1e-30 < squares < 1e30:
+            # Squares may have left the range of float32, so sum them again, scaled.
+            squares = _squares(run, length, 2.0**80 if squares < 1.0 else 2.0**-80)
+        result += squares
+    return result
+
+
+@kernel
 def row_sizes(first_row: int, last_row: int, address: int, width: int, sizes: Any) -> None:
     """The root mean square of each row."""
     for index in range(first_row, last_row):
         row = advance(pointer(address, sizes), index * width)
-        squares = _squares(row, width, 1.0)
-        if not 1e-30 < squares < 1e30:
-            # Squares may have left the range of float32, so sum them again, scaled.
-            squares = _squares(row, width, 2.0**80 if squares < 1.0 else 2.0**-80)
-        sizes[index] = np.sqrt(squares / width)
+        sizes[index] = np.sqrt(row_squares(row, width) / width)
+
+
+@kernel
+def row_products(
+    first_row: int, last_row: int, addresses: Any, width: int, like: Any, products: Any
+) -> None:
+    """Dot products in float64, of rows counted across the two stacks of `addresses`."""
+    height, step = products.shape[1], lanes(start(products))
+    for task in range(first_row, last_row):
+        index, row = task // height, task % height
+        left = advance(pointer(addresses[0, index], like), row * width)
+        right = advance(pointer(addresses[1, index], like), row * width)
+        even = odd = splat(start(products), 0.0)
+        for column in range(0, width, 2 * step):
+            even += load_wide(left, column, width) * load_wide(right, column, width)
+            odd += load_wide(left, column + step, width) * load_wide(right, column + step, width)
+        products[index, row] = total(even + odd)
+
+
+@kernel
+def scale_rows(
+    first_row: int, last_row: int, addresses: Any, width: int, factors: Any, divide: bool
+) -> None:
+    """Write each row of the first stack of `addresses`, times or over its factor, to the second."""
+    height = factors.shape[1]
+    for task in range(first_row, last_row):
+        index, row = task // height, task % height
+        source = advance(pointer(addresses[0, index], factors), row * width)
+        target = advance(pointer(addresses[1, index], factors), row * width)
+        factor = factors[index, row]
+        if divide:
+            for column in range(width):
+                target[column] = source[column] / factor
+        else:
+            for column in range(width):
+                target[column] = source[column] * factor
 
 
 @kernel

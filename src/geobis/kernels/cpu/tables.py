@@ -207,14 +207,49 @@ def frame_sizes(
 
 
 @inlined
+def _mixes(space: int, rows: Any, mix: Any, dots: Any) -> Any:
+    """The weights of x, g and m in what is followed, and in the new momentum."""
+    along, stretch = _in_frame(space, rows, dots)
+    normal = dots[XM] if space == SPHERE else 0.0
+    followed = mix[1] * along - mix[0] * normal, mix[1] * stretch, mix[0]
+    return followed, (mix[3] * along - mix[2] * normal, mix[3] * stretch, mix[2])
+
+
+@kernel
+def mix_in_frame(
+    first_row: int, last_row: int, tag: Any, addresses: Any, weights: Any, followed: Any
+) -> None:
+    """Mix rows counted across tables, whose `addresses` and `weights` are as for `turn_cells`."""
+    space, (_, height, width) = len(tag) - 1, followed.shape
+    scratch, skipped = np.empty(NUMBERS), int(space == LORENTZ)
+    dots, span = start(scratch), width - skipped
+    for task in range(first_row, last_row):
+        index, offset = task // height, task % height * width + skipped
+        gradient, momentum, point = addresses[0, index], addresses[1, index], addresses[2, index]
+        rows, scratch[:] = _rows(point, gradient, momentum, offset, followed), 0.0
+        _add_dots(rows, momentum != 0, span, dots)
+        first, second = _mixes(space, rows, advance(start(weights), 4 * index), dots)
+        a, b, c = splat(dots, first[0]), splat(dots, first[1]), splat(dots, first[2])
+        d, e, h = splat(dots, second[0]), splat(dots, second[1]), splat(dots, second[2])
+        target, least = advance(start(followed), task * width + skipped), splat(dots, NEGLIGIBLE)
+        for column in range(0, span, lanes(dots)):
+            x, g = load_wide(rows[0], column, span), load_wide(rows[1], column, span)
+            m = load_wide(rows[2], column, span)
+            store_narrow(target, column, span, a * x + b * g + c * m)
+            if momentum:
+                store_narrow(rows[2], column, span, flush(d * x + e * g + h * m, least))
+        if space == LORENTZ:
+            advance(target, -1)[0] = 0.0
+    scratch[0] = 0
+
+
+@inlined
 def _weigh(
     space: int, retraction: int, rows: Any, width: int, mix: Any, limits: Any, numbers: Any
 ) -> None:
     """Replace a row's dot products by the weights for `_write`, and find its new time."""
     rate, longest, bound = limits
-    along, stretch = _in_frame(space, rows, numbers)
-    normal = numbers[XM] if space == SPHERE else 0.0
-    followed = mix[1] * along - mix[0] * normal, mix[1] * stretch, mix[0]
+    followed, stored = _mixes(space, rows, mix, numbers)
     xx, (xf, ff) = numbers[XX], _products(rows, width, followed, numbers)
     # A row with nothing to follow keeps its bits.
     keep, gain = 1.0, 0.0
@@ -237,7 +272,7 @@ def _weigh(
         if space == LORENTZ:
             numbers[TIME] = np.sqrt(1 + squares)
     numbers[0], numbers[1], numbers[2] = followed
-    numbers[3], numbers[4], numbers[5] = mix[3] * along - mix[2] * normal, mix[3] * stretch, mix[2]
+    numbers[3], numbers[4], numbers[5] = stored
     numbers[6], numbers[7] = keep, gain
 
 

@@ -31,7 +31,11 @@ def _on_its_device(launcher: Callable[Arguments, Result]) -> Callable[Arguments,
 
 
 transpose = reference.transpose
+row_products = reference.row_products
+divide_rows = reference.divide_rows
+scale_rows = reference.scale_rows
 mix = reference.mix
+mix_in_frame = reference.mix_in_frame
 frame_sizes = reference.frame_sizes
 move_rows = reference.move_rows
 probe_generators = reference.probe_generators
@@ -59,3 +63,9 @@ def turn_cells(step: CellStep) -> None:
         return
     with torch.cuda.device_of(step.points.like):
         cells.turn_cells(step)
+
+
+@_on_its_device
+def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+    small = vectors.shape[1] <= cell_count * cells.LARGEST_CELL
+    return (cells if small else reference).sign_cells(vectors, order, cell_count)

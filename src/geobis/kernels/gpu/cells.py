@@ -5,11 +5,16 @@ split by columns. Partial sums are added in a fixed order: atomics would let rep
 Nothing is autotuned, since a rerun would repeat an in-place update.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from geobis.kernels.operands import GENERATOR_CAP, CellStep
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import GENERATOR_CAP, Blend, CellStep
+from geobis.kernels.signs import QUINTICS
 
 LARGEST_CELL = 64
 # Columns in one tile, and in one program.
@@ -80,17 +85,48 @@ def products(
 
 
 @triton.jit
+def _whitening(
+    gram: tl.tensor, quintics: tl.tensor, SIZE: tl.constexpr, STEPS: tl.constexpr
+) -> tl.tensor:
+    """The Q for which QF is the sign of F, from FFᵀ."""
+    slots = tl.arange(0, SIZE)
+    identity = (slots[:, None] == slots[None, :]).to(tl.float32)
+    bound = tl.sqrt(tl.sum(gram.to(tl.float64) * gram.to(tl.float64)))
+    bound = tl.where(bound > 1e-36, bound, 1.0).to(tl.float32)
+    gram, whole = gram / bound, identity / tl.sqrt(bound)
+    for step in range(STEPS):
+        factor = tl.load(quintics + 3 * step + 2) * tl.dot(gram, gram, input_precision="ieee")
+        factor += tl.load(quintics + 3 * step + 1) * gram + tl.load(quintics + 3 * step) * identity
+        whole = tl.dot(factor, whole, input_precision="ieee")
+        gram = tl.dot(tl.dot(factor, gram, input_precision="ieee"), factor, input_precision="ieee")
+    return whole
+
+
+@triton.jit
+def whiten(gram: tl.tensor, quintics: tl.tensor, SIZE: tl.constexpr, STEPS: tl.constexpr) -> None:
+    """Replace a cell's Gram matrix by Q − I."""
+    places, slots = _square(tl.program_id(0), SIZE), tl.arange(0, SIZE)
+    whole = _whitening(tl.load(gram + places), quintics, SIZE, STEPS)
+    tl.store(gram + places, whole - (slots[:, None] == slots[None, :]).to(tl.float32))
+
+
+@triton.jit
 def cayley(
     product: tl.tensor,
     order: tl.tensor,
     scales: tl.tensor,
     step_sizes: tl.tensor,
+    quintics: tl.tensor,
     cap: tl.tensor,
     height: tl.tensor,
     cells: tl.tensor,
     SIZE: tl.constexpr,
+    STEPS: tl.constexpr,
 ) -> None:
-    """Replace a cell's products by R − I, inverting by Gauss–Jordan in float64 registers."""
+    """Replace a cell's products by R − I, inverting by Gauss–Jordan in float64 registers.
+
+    If there are any `STEPS`, that many quintics take the generator to its sign first.
+    """
     rows, real = _cell_rows(order, height, cells, SIZE)
     places = _square(tl.program_id(0), SIZE)
     forward = tl.load(product + places).to(tl.float64)
@@ -98,6 +134,12 @@ def cayley(
     squares *= squares
     generator = (forward - tl.trans(forward)) / tl.sqrt(squares[:, None] + squares[None, :])
     norm = tl.sqrt(tl.sum(generator * generator))
+    if STEPS:
+        unit = (generator / tl.where(norm > 0, norm, 1.0)).to(tl.float32)
+        gram = tl.dot(unit, tl.trans(unit), input_precision="ieee")
+        unit = tl.dot(_whitening(gram, quintics, SIZE, STEPS), unit, input_precision="ieee")
+        generator = (0.5 * (unit - tl.trans(unit))).to(tl.float64)
+        norm = tl.sqrt(tl.sum(generator * generator))
     step_size = tl.load(step_sizes + tl.program_id(0) // cells)
     slots = tl.arange(0, SIZE)
     identity = (slots[:, None] == slots[None, :]).to(tl.float64)
@@ -142,27 +184,57 @@ def update(
         tl.store(point + places, entries - change, mask=inside)
 
 
+@cache
+def _quintics(device: torch.device) -> Tensor:
+    return torch.tensor(QUINTICS, dtype=torch.float32, device=device)
+
+
+class _Launcher:
+    """Launches the two passes over the cells of one stack."""
+
+    def __init__(self, point: Tensor, order: Tensor, cells: int, healthy: Tensor | None) -> None:
+        (count, height, width), self.point, self.order = point.shape, point, order.contiguous()
+        self.size = max(16, triton.next_power_of_2(triton.cdiv(height, cells)))
+        self.grid, self.sizes = (count * cells, triton.cdiv(width, SPAN)), (height, width, cells)
+        self.healthy = point.new_ones((), dtype=torch.bool) if healthy is None else healthy
+
+    def products(self, blend: Blend) -> Tensor:
+        partial = self.point.new_empty(*self.grid, self.size, self.size)
+        gradient, momentum = blend.gradient.joined(), (blend.momentum or blend.gradient).joined()
+        weights = [
+            weight if isinstance(weight, Tensor) else gradient.new_full((len(gradient),), weight)
+            for weight in (*blend.followed, *blend.stored)
+        ]
+        operands = self.point, momentum, gradient, self.order, partial, self.healthy, *weights
+        constants = blend.momentum is not None, self.size, TILE, SPAN
+        products[self.grid](*operands, *self.sizes, *constants, num_stages=STAGES)
+        return partial.sum(1)
+
+    def update(self, stack: Tensor, increments: Tensor) -> None:
+        operands = stack, increments, self.order, self.healthy
+        update[self.grid](*operands, *self.sizes, self.size, TILE, SPAN, num_stages=STAGES)
+
+
 def turn_cells(step: CellStep) -> None:
     """Launch the kernels for one stack of matrices."""
-    blend, point, order = step.blend, step.points.joined(), step.order.contiguous()
-    count, height, width = point.shape
-    size = max(16, triton.next_power_of_2(step.cell_size))
-    grid, sizes = (count * step.cells, triton.cdiv(width, SPAN)), (height, width, step.cells)
-    healthy = point.new_ones((), dtype=torch.bool) if blend.healthy is None else blend.healthy
-    step_sizes = point.new_full((count,), step.step_size, dtype=torch.float64) * step.weight
+    point = step.points.joined()
+    launcher = _Launcher(point, step.order, step.cells, step.blend.healthy)
+    step_sizes = point.new_full((len(point),), step.step_size, dtype=torch.float64) * step.weight
+    product = launcher.products(step.blend)
+    operands = launcher.order, step.scales.contiguous(), step_sizes, _quintics(point.device)
+    sizes = GENERATOR_CAP, step.points.rows, step.cells, launcher.size, step.signed * len(QUINTICS)
+    cayley[launcher.grid[:1]](product, *operands, *sizes, num_stages=STAGES)
+    for matrices in (step.points, *step.blend.carried):
+        launcher.update(matrices.joined(), product)
 
-    partial = point.new_empty(*grid, size, size)
-    gradient, momentum = blend.gradient.joined(), (blend.momentum or blend.gradient).joined()
-    weights = [
-        weight if isinstance(weight, torch.Tensor) else point.new_full((count,), weight)
-        for weight in (*blend.followed, *blend.stored)
-    ]
-    operands = point, momentum, gradient, order, partial, healthy, *weights
-    constants = blend.momentum is not None, size, TILE, SPAN
-    products[grid](*operands, *sizes, *constants, num_stages=STAGES)
-    product = partial.sum(1)
-    scales = step.scales.contiguous()
-    cayley[grid[:1]](product, order, scales, step_sizes, GENERATOR_CAP, height, step.cells, size)
-    for matrices in (step.points, *blend.carried):
-        operands = matrices.joined(), product, order, healthy
-        update[grid](*operands, *sizes, size, TILE, SPAN, num_stages=STAGES)
+
+def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+    """The same three passes, with the cell's own rows for both operands."""
+    # With entries of at most 1, no Gram matrix overflows.
+    vectors /= vectors.abs().amax((1, 2), keepdim=True).clamp_(min=1e-37)
+    launcher = _Launcher(vectors, order, cell_count, None)
+    grams = launcher.products(Blend(Matrices.of(vectors)))
+    operands = grams, _quintics(vectors.device), launcher.size, len(QUINTICS)
+    whiten[launcher.grid[:1]](*operands, num_stages=STAGES)
+    launcher.update(vectors, grams)
+    return vectors

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from geobis.geometry.catalogue import GEOMETRIES
-from geobis.geometry.constraints import is_on_manifold
+from geobis.geometry.constraints import Constraint
 from geobis.optim.grouping.layers import Storage, storage_of
 from geobis.optim.grouping.patterns import Patterns, match, names_of
-from geobis.optim.grouping.starts import loss_in_projecting, project_start_
+from geobis.optim.grouping.starts import loss_in_projecting
 from geobis.optim.plan.groups import about
+from geobis.optim.plan.options import constraint_of
 
 _logger = logging.getLogger("geobis")
 
@@ -27,6 +28,10 @@ _OVERLAPPING = (
 _AS_ONE_MATRIX = (
     "the filters are orthonormal as one matrix, and each group of them will now be made so. To "
     'resume a run that took them as one, give its pattern the option {"shape": (out_channels, -1)}'
+)
+_KEPT_SCALE = (
+    "the weight keeps its own scale, which its gain may have learnt, and does not start from "
+    "radius. To start there, call geobis.project_ with that radius first"
 )
 
 
@@ -74,15 +79,12 @@ def param_groups(
         if manifold != "euclidean":
             storage = storages[parameter]
             options |= _as_stored(parameter, name, options, storage)
-            view = parameter, manifold, options.get("shape")
             with about(name):
-                padded = storage.padding is not None
-                if not parameter.is_meta and not is_on_manifold(*view, padded):
-                    cautions[loss_in_projecting(*view, storage.padding)].append(name)
-                    split = view[2] == storage.matrices != storage.rows
-                    if split and is_on_manifold(parameter, manifold, storage.rows):
-                        cautions[_AS_ONE_MATRIX].append(name)
-                    strays.append((*view, padded))
+                start, found = _start(parameter, options, storage)
+            for caution in found:
+                cautions[caution].append(name)
+            if start is not None:
+                strays.append((parameter, manifold, start, storage.padding is not None))
             if manifold == "orthogonal" and storage.overlapping:
                 cautions[_OVERLAPPING].append(name)
         held = next((held for others, held in groups if others == options), None)
@@ -95,11 +97,29 @@ def param_groups(
         if caution is not None:
             more = f" and {len(listed) - 3} more" if len(listed) > 3 else ""
             warnings.warn(f"geobis: for {', '.join(listed[:3])}{more}, {caution}.", stacklevel=2)
-    for stray in strays:
-        project_start_(*stray)
-        _logger.info("Projected %s onto manifold %r.", names[stray[0]][0], stray[1])
+    for parameter, manifold, start, padded in strays:
+        start.project_(parameter, padded)
+        _logger.info("Projected %s onto manifold %r.", names[parameter][0], manifold)
     groups.sort(key=lambda group: group[0]["manifold"] == "euclidean")
     return [{"params": held, "names": [names[p][0] for p in held], **each} for each, held in groups]
+
+
+def _start(
+    parameter: Tensor, options: dict[str, Any], storage: Storage
+) -> tuple[Constraint | None, list[str | None]]:
+    """What to project the weight onto, if it is off its manifold, and what to warn of."""
+    constraint, padded = constraint_of(parameter, options), storage.padding is not None
+    if parameter.is_meta:
+        return None, []
+    start = constraint_of(parameter, {**options, "gain": False})
+    if constraint.holds(parameter, padded):
+        unused = start.radius != constraint.radius and options.get("radius") is not None
+        return None, [_KEPT_SCALE] if unused and not start.holds(parameter, padded) else []
+    cautions = [loss_in_projecting(parameter, options["manifold"], start, storage.padding)]
+    grouped = options.get("shape") == storage.matrices != storage.rows
+    if grouped and constraint_of(parameter, {**options, "shape": storage.rows}).holds(parameter):
+        cautions.append(_AS_ONE_MATRIX)
+    return start, cautions
 
 
 def _storages(model: nn.Module) -> dict[Tensor, Storage]:
@@ -121,9 +141,14 @@ def _as_stored(
     found: dict[str, Any] = {}
     if storage.transposed and options.get("side") in _OTHER_SIDE:
         found["side"] = _OTHER_SIDE[options["side"]]
-    if options.get("shape") is not None:
+    rowwise, shape = GEOMETRIES[options["manifold"]].rowwise, options.get("shape")
+    table = rowwise and not (isinstance(shape, tuple) and shape[-2:-1] == (1,))
+    if storage.transposed and options.get("split") and options.get("dim") is None and not table:
+        # The layer's outputs are what a fused weight joins.
+        found["dim"] = -2
+    if shape is not None:
         return found
-    if shape := storage.rows if GEOMETRIES[options["manifold"]].rowwise else storage.matrices:
+    if shape := storage.rows if rowwise else storage.matrices:
         return found | {"shape": shape}
     if parameter.ndim > 2:
         sizes = tuple(parameter.shape)

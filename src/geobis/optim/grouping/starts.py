@@ -1,12 +1,12 @@
-"""Moving a weight onto its manifold before training, and saying what that loses."""
+"""What moving a weight onto its manifold before training would lose."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from geobis.geometry.constraints import locate, project_but_padding
+from geobis.geometry.constraints import Constraint
+from geobis.geometry.layout import Layout
 from geobis.kernels.precision import full_precision
 
 # Independent entries of deviation σ give a largest singular value near σ(√m + √n). Training leaves
@@ -16,13 +16,20 @@ FRESH_EDGE = 1.2
 
 @torch.no_grad()
 def loss_in_projecting(
-    parameter: Tensor, manifold: str, shape: Sequence[int] | None, padding: int | None
+    parameter: Tensor, manifold: str, constraint: Constraint, padding: int | None
 ) -> str | None:
     """What the user should know before this weight is projected; a `ValueError` if it cannot be."""
-    geometry, layout = locate(parameter, {"manifold": manifold, "shape": shape})
-    matrices = layout.read(parameter)
     if parameter.is_inference():
         raise ValueError("it was made in inference mode, so it cannot be projected. Exclude it.")
+    rowwise = constraint.geometry.rowwise
+    losses = [_loss(parameter, manifold, each, rowwise, padding) for each in constraint.layouts]
+    return next(filter(None, losses), None)
+
+
+def _loss(
+    parameter: Tensor, manifold: str, layout: Layout, rowwise: bool, padding: int | None
+) -> str | None:
+    matrices = layout.read(parameter)
     if not matrices.isfinite().all():
         raise ValueError("it holds a NaN or an infinity. Initialise it first.")
     largest = matrices.abs().amax((1, 2), keepdim=True)
@@ -30,12 +37,16 @@ def loss_in_projecting(
         return "rows outside the ball land on its rim, and hardly move. Start them near the origin"
     if manifold == "lorentz":
         return None
-    empty = ~matrices.any(2) if geometry.rowwise else largest == 0
-    if geometry.rowwise and padding is not None and layout.count == 1:
-        empty[0, padding] = False
+    empty = ~matrices.any(2) if rowwise else largest == 0
+    if rowwise and padding is not None and not (layout.transposed or layout.folded):
+        first = layout.part[1] if layout.part else 0
+        empty &= (
+            torch.arange(first, first + empty.numel(), device=empty.device).view_as(empty)
+            != padding
+        )
     if empty.any():
         raise ValueError(
-            f"it has a {'row' if geometry.rowwise else 'matrix'} of zeros, to which no point of "
+            f"it has a {'row' if rowwise else 'matrix'} of zeros, to which no point of "
             f"manifold={manifold!r} is nearest. Initialise it at random, or exclude it."
         )
     with full_precision():
@@ -49,16 +60,3 @@ def loss_in_projecting(
                 "keep a pretrained weight and only rotate it, use isospectral"
             )
     return None
-
-
-@torch.no_grad()
-def project_start_(
-    parameter: Tensor, manifold: str, shape: Sequence[int] | None, padded: bool
-) -> None:
-    """As `project_`. On the sphere, an embedding's padding row of zeros stays zero."""
-    geometry, layout = locate(parameter, {"manifold": manifold, "shape": shape})
-    with full_precision():
-        matrices = layout.read(parameter)
-        moved = project_but_padding(geometry, matrices) if padded else geometry.project(matrices)
-        layout.write(parameter, moved)
-        torch.autograd.graph.increment_version(parameter)

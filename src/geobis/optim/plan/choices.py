@@ -12,12 +12,14 @@ from geobis.designs.budgets import cell_size_for, check_floor, count_blocks
 from geobis.designs.catalogue import DESIGNS, check_limit
 from geobis.designs.partitions import slides_cell_size
 from geobis.geometry.base import Geometry, Split
-from geobis.geometry.constraints import locate
 from geobis.geometry.givens import PAIR_BLOCKS
 from geobis.geometry.layout import Layout
 from geobis.geometry.stiefel import PROJECTED_BLOCKS
+from geobis.kernels.pairs import pair_count
 from geobis.kernels.rotations import ANGLES
 from geobis.optim.plan.limits import check_arrays, check_pairs, most_pairs
+from geobis.optim.plan.options import constraint_of
+from geobis.optim.plan.signs import check_signed, signed_design, takes_signs
 
 # Up to this many rows, or this few orthonormal vectors, the dense step is too cheap to sample.
 LARGEST_DENSE = 128
@@ -66,17 +68,16 @@ def check_plan(fields: Mapping[str, Any]) -> None:
 
 
 def make_plans(parameter: Tensor, group: Mapping[str, Any]) -> list[Plan]:
-    """One plan for each side that is stepped, or a `ValueError` that names the option at fault."""
-    geometry, layout = locate(parameter, group)
+    """A plan for each part and side that is stepped, or a `ValueError` that names the fault."""
+    geometry, layouts, _ = constraint_of(parameter, group)
     if group["side"] != "input" and group["manifold"] != "isospectral":
         raise ValueError("side is for manifold='isospectral'. Set it on those groups only.")
-    if group["manifold"] == "grassmann" and layout.rows == layout.columns:
+    if group["manifold"] == "grassmann" and any(each.rows == each.columns for each in layouts):
         raise ValueError(
             "a square matrix spans the whole space, so manifold='grassmann' could not move it. "
             "Use manifold='orthogonal'."
         )
-    turns = geometry.orientations(layout.rows, layout.columns)
-    plans = [_plan(geometry, layout._replace(transposed=turn), group) for turn in turns]
+    plans = [_plan(geometry, turned, group) for each in layouts for turned in geometry.passes(each)]
     if parameter.is_complex() and any(DESIGNS[plan.design] not in _FOR_COMPLEX for plan in plans):
         raise ValueError("a complex matrix takes design='dense', 'partition' or 'matching'.")
     return plans
@@ -94,8 +95,15 @@ def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
                 f"Use one of {['auto', *allowed]}."
             )
     design = _choose_design(geometry, rows, columns, group)
+    if takes_signs(group):
+        check_signed(geometry, group)
+        if geometry.rowwise:
+            rows, columns = (
+                (layout.folded, columns // layout.folded) if layout.folded else (rows, columns)
+            )
+            design = signed_design(rows, columns, group)
     _check_combination(geometry, design, group)
-    if rows == 1 and not geometry.rowwise:
+    if rows == 1 and (DESIGNS[design].partitions or not geometry.rowwise):
         # A single row has no pair to sample.
         design = "dense"
     blocks = _choose_blocks(geometry, layout, design, group)
@@ -109,7 +117,7 @@ def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
     budget: int | float | str = 1.0
     cell_size = rows
     if DESIGNS[design].partitions:
-        cell_size = _choose_cell_size(design, rows, columns, count, group)
+        cell_size = _choose_cell_size(design, rows, columns, group)
     elif design != "dense":
         budget = _choose_budget(design, blocks, layout, count, group)
     if blocks in PAIR_BLOCKS and (design == "dense" or DESIGNS[design].partitions):
@@ -171,7 +179,8 @@ def _check_combination(geometry: Geometry, design: str, group: Mapping[str, Any]
                 f"{option}={group[option]!r} does not fit design={design!r}. "
                 f"Leave {option} out, or use a design in {designs}."
             )
-    if chosen.partitions and "givens" not in geometry.block_kinds:
+    has_cells = "givens" in geometry.block_kinds or (takes_signs(group) and geometry.rowwise)
+    if chosen.partitions and not has_cells:
         raise ValueError(
             f"design={design!r} rotates rows into each other, which does not fit "
             f"manifold={group['manifold']!r}. Use 'dense' or a design in {sampled}."
@@ -214,12 +223,10 @@ def _choose_blocks(
     return blocks
 
 
-def _choose_cell_size(
-    design: str, rows: int, columns: int, pairs: int, group: Mapping[str, Any]
-) -> int:
+def _choose_cell_size(design: str, rows: int, columns: int, group: Mapping[str, Any]) -> int:
     if group["cell_size"] is None:
         if group["budget"] != "auto":
-            return cell_size_for(count_blocks(group["budget"], pairs), rows)
+            return cell_size_for(count_blocks(group["budget"], pair_count(rows)), rows)
         size = 2 * CELL_SIZE if rows * columns <= SMALL_MATRIX else CELL_SIZE
         return 2 if design == "matching" else min(size, max(2, -(-rows // 2)))
     if group["budget"] != "auto":

@@ -1,7 +1,7 @@
 """Checking a parameter group, and recording in it how its parameters will be stepped."""
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,16 +10,22 @@ from torch import Tensor
 
 from geobis.designs.budgets import count_blocks
 from geobis.designs.catalogue import check_limit
-from geobis.geometry.constraints import constraint_error, is_on_manifold
 from geobis.geometry.givens import PAIR_BLOCKS
 from geobis.optim.plan.choices import make_plans
 from geobis.optim.plan.limits import check_arrays
-from geobis.optim.plan.options import DEFAULTS, check_options, plain
+from geobis.optim.plan.options import (
+    DEFAULTS,
+    OPTIONAL,
+    check_options,
+    constraint_of,
+    optional_options,
+    plain,
+)
 from geobis.optim.plan.passes import Pass, members_of, names_in, passes_of, shape_of
 
 Group = dict[str, Any]
 
-# The options that a plan depends on, and those of them that also fix the form of the state.
+# The options that a plan depends on.
 PLANNED = [key for key in DEFAULTS if key not in ("seed", "statistics")]
 # Classes of geoopt, by the names of ours that mean the same.
 _PEERS = {
@@ -30,7 +36,15 @@ _PEERS = {
     "poincare": "PoincareBall",
     "euclidean": "Euclidean",
 }
-PERMANENT = ("manifold", "shape", "side")
+
+
+def permanent_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that fix the form of the state, with None for those that are not set."""
+    if group["manifold"] == "euclidean":
+        # It only inherits the others.
+        return {"manifold": "euclidean"}
+    fixed = {key: plain(group[key]) for key in ("manifold", "shape", "side")}
+    return fixed | dict.fromkeys(OPTIONAL) | optional_options(group)
 
 
 @contextmanager
@@ -49,6 +63,9 @@ def plan_new_group(group: Group, position: int, defaults: Group) -> None:
     if group["manifold"] == "euclidean":
         for key in PLANNED:
             if key != "manifold" and group[key] not in (defaults[key], DEFAULTS[key]):
+                raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
+        for key, value in optional_options(group).items():
+            if value != defaults.get(key):
                 raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
     _plan(group, position)
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
@@ -104,14 +121,19 @@ def replan(group: Group, position: int) -> None:
     process's groups to the others.
     """
     planned = group["planned_options"]
-    unchanged = all(group[key] == value for key, value in planned.items())
+    unchanged = planned == _planned_options(group)
     if unchanged and list(map(shape_of, group["params"])) == group["parameter_shapes"]:
         return
     group.update({key: plain(group[key]) for key in PLANNED})
-    for key in PERMANENT:
-        if group[key] != plain(planned[key]):
+    before = permanent_options(planned)
+    for key, value in permanent_options(group).items():
+        if value != before[key]:
             raise ValueError(f"{key} cannot change in a run. Build a new optimizer.")
     _plan(group, position)
+
+
+def _planned_options(group: Group) -> dict[str, Any]:
+    return {key: group[key] for key in PLANNED} | optional_options(group)
 
 
 def _plan(group: Group, position: int) -> None:
@@ -124,12 +146,12 @@ def _plan(group: Group, position: int) -> None:
     if group["share_budget"]:
         _check_pool({**group, "plans": plans})
     group["plans"], group["parameter_shapes"] = plans, list(map(shape_of, group["params"]))
-    group["planned_options"] = {key: group[key] for key in PLANNED}
+    group["planned_options"] = _planned_options(group)
 
 
 def _check_pool(group: Group) -> None:
-    draws = 0
-    for first, parameter in ((m.passes[0], p) for p, m in members_of([group]).items() if m.passes):
+    draws, members = 0, members_of([group]).items()
+    for first, parameter in ((each, p) for p, m in members for each in m.passes if not each.side):
         plan = first.plan
         if plan.design == "dense" or parameter.device != group["params"][0].device:
             raise ValueError(
@@ -143,14 +165,19 @@ def _check_pool(group: Group) -> None:
 
 def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
     """Refuse a weight that is off its manifold."""
-    manifold, shape = group["manifold"], group["shape"]
     with about(name):
-        near = is_on_manifold(parameter, manifold, shape)
-    if not near:
-        extra = "" if shape is None else f", shape={shape}"
+        constraint = constraint_of(parameter, group)
+    if not constraint.holds(parameter):
+        manifold, view = group["manifold"], {"shape": group["shape"], **optional_options(group)}
+        extra = "".join(f", {key}={value!r}" for key, value in view.items() if value is not None)
+        # Projecting without a radius would shrink or grow the weight, which is seldom meant.
+        scalable = "radius" in constraint.geometry.scale_options and "radius" not in view
+        keeps = scalable and constraint._replace(radius=None).holds(parameter)
         raise ValueError(
             f"{name} is not on manifold={manifold!r}: its constraint error is "
-            f"{constraint_error(parameter, manifold, shape):.2g}. Call "
+            f"{constraint.violation(parameter, padded=False):.2g}. Call "
             f"geobis.project_(parameter, {manifold!r}{extra}) first, or build the groups with "
             "geobis.param_groups, which does."
+            + " To keep its own scale, give radius='start'."
+            * keeps
         )

@@ -1,4 +1,4 @@
-"""The options that both optimizers take, and the checks that need no parameter."""
+"""The options that all the optimizers take, and the checks that need no parameter."""
 
 import difflib
 import math
@@ -10,17 +10,21 @@ from typing import Any, TypedDict
 from torch import Tensor
 
 from geobis.designs.catalogue import DESIGNS
-from geobis.geometry.constraints import MANIFOLDS
+from geobis.geometry.constraints import MANIFOLDS, Constraint, locate
 from geobis.geometry.isospectral import SIDES
 from geobis.kernels.rotations import ANGLES
 
 
 class Options(TypedDict, total=False):
-    """Keywords of both optimizers, and keys of their groups."""
+    """Keywords of the optimizers, and keys of their groups."""
 
     manifold: str
     shape: Sequence[int] | None
     side: str
+    radius: float | str | None
+    gain: bool
+    split: int | Sequence[int] | None
+    dim: int | None
     design: str
     budget: int | float | str
     cell_size: int | str | None
@@ -66,10 +70,11 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 # A group holds these only once they are set. Distributed checkpointing asks a stored state for
 # every key of a live group, so a key in all groups would shut out the states stored without it.
 _SWITCHES = ("maximize", "nesterov")
+OPTIONAL = ("radius", "gain", "split", "dim")
 # Ignoring these would silently train something else.
 _UNSUPPORTED = ("amsgrad", "dampening")
 # Other libraries choose a geometry by these.
-_FOREIGN = ("c", "k", "curvature", "dim", "radius", "gain", "split")
+_FOREIGN = ("c", "k", "curvature")
 
 
 def suggestion(word: object, known: Iterable[object], cutoff: float = 0.6) -> str:
@@ -100,23 +105,53 @@ def is_on(group: Mapping[str, object], switch: str) -> bool:
 def check_keywords(options: Mapping[str, object], known: Iterable[str]) -> None:
     """Refuse a keyword that is not an option."""
     for key in options:
-        if key not in DEFAULTS:
-            hint = suggestion(key, {*known, *_SWITCHES} - {key})
-            raise ValueError(f"{key} is not an option.{hint} The options are {list(known)}.")
+        if key not in (*DEFAULTS, *OPTIONAL):
+            hint = suggestion(key, {*known, *OPTIONAL, *_SWITCHES} - {key})
+            raise ValueError(
+                f"{key} is not an option.{hint} The options are {[*known, *OPTIONAL]}."
+            )
+        if _is_label(key, options[key]):
+            raise ValueError(f"{key}={options[key]!r} is not valid. See the options page.")
+
+
+def _is_label(key: str, value: object) -> bool:
+    """Whether a group's entry is plainly the user's own, though it has an option's name."""
+    width = key == "dim" and isinstance(value, int) and value >= 8
+    return width or (key == "split" and isinstance(value, str))
+
+
+def optional_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of `OPTIONAL` that the group sets."""
+    given = ((key, group[key]) for key in OPTIONAL if key in group)
+    return {
+        key: plain(value)
+        for key, value in given
+        if not (value is None or (key == "gain" and value is False) or _is_label(key, value))
+    }
+
+
+def constraint_of(parameter: Tensor, group: Mapping[str, Any]) -> Constraint:
+    """The constraint that a group, or a pattern's options, put on a parameter."""
+    view = {key: group.get(key, DEFAULTS[key]) for key in ("manifold", "shape", "side")}
+    return locate(parameter, view | optional_options(group))
 
 
 def check_group_keys(group: Mapping[str, object], known: Iterable[str], manifold: object) -> None:
     """Refuse a key that looks like a mistyped option. Groups may carry other keys of any name."""
-    known = [*known, *_SWITCHES]
+    known = [*known, *OPTIONAL, *_SWITCHES]
     for key, value in group.items():
         if key in _UNSUPPORTED and value:
             raise ValueError(f"{key} is an option of torch.optim that geobis lacks. Leave it out.")
-        if key in _FOREIGN and manifold != "euclidean":
+        if (key in _FOREIGN or _is_label(key, value)) and manifold != "euclidean":
             _check_foreign(key, value, manifold)
         # Schedulers and trainers derive their keys from ours, as in max_momentum and lr_scale.
         derived = any(f"_{option}_" in f"_{key}_" for option in known)
         if not derived and (hint := suggestion(key, known, cutoff=0.8)):
-            raise ValueError(f"The group's key {key!r} is not an option.{hint}")
+            complaint = f"The group's key {key!r} is not an option.{hint}"
+            # Words such as "gains" and "dims" are as likely to be the user's own.
+            if hint != suggestion(key, OPTIONAL, cutoff=0.8):
+                raise ValueError(complaint)
+            warnings.warn(complaint, stacklevel=1)
 
 
 def _check_foreign(key: str, value: Any, manifold: object) -> None:
@@ -128,12 +163,11 @@ def _check_foreign(key: str, value: Any, manifold: object) -> None:
                 f"{key}={value!r} is not an option: the curvature is −1. For curvature −c, keep "
                 "the points here, and divide their distances by √c."
             )
-    elif key == "dim" and manifold in ("sphere", "lorentz", "poincare") and value in (0, -2):
-        raise ValueError(f"dim={value} is not an option: each row is a point. Store the transpose.")
     else:
-        warnings.warn(
-            f"The group's key {key!r} is not an option, and geobis ignores it.", stacklevel=1
+        message = (
+            f"The group's key {key!r} is no option with the value {value!r}: geobis ignores it."
         )
+        warnings.warn(message, stacklevel=1)
 
 
 def check_number(name: str, value: object, below: float = math.inf, positive: bool = False) -> None:

@@ -8,29 +8,43 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from geobis.geometry.base import Geometry
-from geobis.geometry.constraints import locate
+from geobis.geometry.constraints import Constraint
 from geobis.geometry.layout import Layout
 from geobis.optim.plan.choices import Plan
+from geobis.optim.plan.options import constraint_of
 
 State = dict[str, Any]
 
 SHAPED_LIKE_THE_WEIGHT = ("momentum", "master", "momentum_buffer", "exp_avg", "exp_avg_sq")
-SIZES = ("pace", "gradient_rms", "gradient_rms_1", "proxy_sizes", "proxy_sizes_1")
+# The others have a real number for each matrix or row. Only a gain's momentum may be negative.
+_OF_POINTS = ("radius", "gain_momentum", "gain_rms", "reset_step")
+SMALL = ("pace", "gradient_rms", "gradient_rms_1", "proxy_sizes", "proxy_sizes_1", *_OF_POINTS)
+
+
+def kind_of(key: object) -> str:
+    """A state's key, without the part of the weight that it is for."""
+    return str(key).partition("_part")[0]
 
 
 @dataclass(frozen=True, eq=False)
 class Pass:
-    """One pass of the step over a weight. Only `side="both"` takes two.
+    """One pass of the step over a weight. Each uneven part of a `split` takes its own, and
+    `side="both"` takes two.
 
     Like parameters of a group share the very same object, so it is quick to compare.
     """
 
-    geometry: Geometry
+    constraint: Constraint
     layout: Layout
     plan: Plan
-    #: Its position among the weight's passes, and whether it ends them.
+    #: The part of the weight that it steps, its place among that part's passes, and if it is last.
+    part: int
     side: int
     last: bool
+
+    @property
+    def geometry(self) -> Geometry:
+        return self.constraint.geometry
 
     @property
     def block_count(self) -> int:
@@ -39,7 +53,11 @@ class Pass:
 
     def key(self, name: str) -> str:
         """The state's key for something that each pass keeps for itself."""
-        return f"{name}_{self.side}" if self.side else name
+        return self.part_key(f"{name}_{self.side}" if self.side else name)
+
+    def part_key(self, name: str) -> str:
+        """The state's key for something that the passes over one part share."""
+        return f"{name}_part{self.part}" if self.part else name
 
 
 class Member(NamedTuple):
@@ -99,7 +117,9 @@ def _state_shapes(shape: object, passes: Sequence[Pass]) -> dict[str, object]:
     shapes = dict.fromkeys(() if shape is None else SHAPED_LIKE_THE_WEIGHT, shape)
     for each in passes:
         count, rows, columns = each.layout.oriented
-        shapes["pace"], shapes[each.key("proxy_sizes")] = (count,), (count, rows)
+        shapes[each.part_key("pace")], shapes[each.key("proxy_sizes")] = (count,), (count, rows)
+        points = count, rows if each.geometry.rowwise else 1
+        shapes |= dict.fromkeys(map(each.part_key, _OF_POINTS), points)
         shapes[each.key("gradient_rms")] = count, each.geometry.size_count(rows, columns)
     return shapes
 
@@ -107,11 +127,14 @@ def _state_shapes(shape: object, passes: Sequence[Pass]) -> dict[str, object]:
 def _passes(parameter: Tensor, plans: Sequence[Plan], group: Mapping[str, Any]) -> tuple[Pass, ...]:
     if not plans:
         return ()
-    geometry, layout = locate(parameter, group)
-    return tuple(
-        Pass(geometry, layout._replace(transposed=plan.transposed), plan, side, plan is plans[-1])
-        for side, plan in enumerate(plans)
-    )
+    constraint = constraint_of(parameter, group)
+    sides = len(plans) // len(constraint.layouts)
+    passes = []
+    for position, plan in enumerate(plans):
+        part, side = divmod(position, sides)
+        layout = constraint.layouts[part]._replace(transposed=plan.transposed)
+        passes.append(Pass(constraint, layout, plan, part, side, side == sides - 1))
+    return tuple(passes)
 
 
 def passes_of(group: Mapping[str, Any]) -> list[Pass]:

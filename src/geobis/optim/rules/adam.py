@@ -32,6 +32,8 @@ LONGEST_SHARE = 0.5
 # Ringing averages out as noise does, but it dies away. A gradient whose mean square is this many
 # times below the running one is taken for that, and keeps the usual momentum.
 NOISELESS_FALL = 10.0
+# A gain changes its weight by this share of what the rest of the step does.
+GAIN_SHARE = 0.25
 
 
 class AdamRule(Rule):
@@ -48,10 +50,10 @@ class AdamRule(Rule):
             check_number("betas", beta, below=1)
         check_number("eps", group["eps"], positive=True)
         self.decay, self.second_decay = float(betas[0]), float(betas[1])
-        self.gain, self.eps = 1 - self.decay, float(group["eps"])
+        self.intake, self.eps = 1 - self.decay, float(group["eps"])
         check_number("memory", group["memory"], below=1)
         # A dead row's momentum must fade faster than its divisor, or its steps would grow.
-        self.least_pace = (1 - min(float(group["memory"]), self.second_decay)) / self.gain
+        self.least_pace = (1 - min(float(group["memory"]), self.second_decay)) / self.intake
 
     @classmethod
     def state_keys(cls, passes: Sequence[Pass]) -> list[str]:
@@ -60,19 +62,36 @@ class AdamRule(Rule):
         return ["step", "momentum", *(each.key("gradient_rms") for each in passes)]
 
     def advance(self, batch: Batch) -> Direction:
-        sizes = batch.gradient_sizes()
-        # The root is kept, since the mean square of a large gradient would overflow.
-        key = batch.this_pass.key("gradient_rms")
-        rms = batch.read(key, 0.0).mul_(math.sqrt(self.second_decay))
-        batch.write(key, rms.hypot_(sizes * math.sqrt(1 - self.second_decay)))
-        rms.mul_(1 / math.sqrt(1 - self.second_decay**batch.step))
-        followed = stored = Mix(self.decay, self.sign * self.gain)
+        sizes, ages = batch.gradient_sizes(), batch.ages()
+        rms = self._running_rms(batch, batch.this_pass.key("gradient_rms"), sizes, ages)
+        followed = stored = Mix(self.decay, self.sign * self.intake)
         if self.least_pace < 1 and not batch.geometry.rowwise:
             followed, stored = self._paced(self._pace(batch, sizes, rms), batch.step)
-        # The momentum's correction for bias goes into the scales, which spares a pass over it.
-        weight = self.momentum_weight(batch.step)
-        scales = rms.mul_(weight).add_(max(self.eps * weight, torch.finfo(rms.dtype).tiny))
-        return Direction(batch.blend(followed, stored), scales)
+        return Direction(batch.blend(followed, stored), self._divisors(rms, ages))
+
+    def _running_rms(self, batch: Batch, key: str, sizes: Tensor, ages: Any) -> Tensor:
+        # The root is kept, since the mean square of a large gradient would overflow.
+        rms = batch.read(key, 0.0).mul_(math.sqrt(self.second_decay))
+        batch.write(key, rms.hypot_(sizes * math.sqrt(1 - self.second_decay)))
+        return rms.mul_((1 - self.second_decay**ages) ** -0.5)
+
+    def _divisors(self, rms: Tensor, ages: Any) -> Tensor:
+        # The momentum's correction for bias goes in here, which spares a pass over the momentum.
+        divisors = rms.add_(self.eps).mul_(self.momentum_weight(ages))
+        return divisors.clamp_(min=torch.finfo(rms.dtype).tiny)
+
+    def advance_gain(self, batch: Batch) -> Tensor:
+        # The rate is an entry's step. An entry is about the radius over the root of this length.
+        length = batch.points.columns if batch.geometry.rowwise else batch.points.rows
+        return self.relative_gain_step(batch) * (self.lr * math.sqrt(length)) / batch.radii
+
+    def relative_gain_step(self, batch: Batch) -> Tensor:
+        """The step of a scalar Adam, for each unit of relative change in the weight."""
+        slopes, ages, key = batch.gain_slopes(), batch.ages(), batch.this_pass.part_key
+        mean = batch.read(key("gain_momentum"), 0.0).lerp_(self.sign * slopes, self.intake)
+        batch.write(key("gain_momentum"), mean)
+        rms = self._running_rms(batch, key("gain_rms"), slopes, ages)
+        return mean.div_(self._divisors(rms, ages)).mul_(-GAIN_SHARE)
 
     def _paced(self, pace: Tensor, step: int) -> tuple[Mix, Mix]:
         """What is followed, and what is stored. At a pace of 1 both are the usual momentum."""
@@ -82,24 +101,25 @@ class AdamRule(Rule):
 
         now, before = self.momentum_weight(step), self.momentum_weight(max(step - 1, 1))
         # A long average lags, and rings in steep directions unless the newest gradient counts more.
-        gain = self.sign * self.gain
-        newest = gain * (self.decay + now)
-        followed = Mix(between(self.decay**2, self.decay), between(newest, gain))
+        intake = self.sign * self.intake
+        newest = intake * (self.decay + now)
+        followed = Mix(between(self.decay**2, self.decay), between(newest, intake))
         # At a pace of 0 the stored mean stays as it is, and only its weight grows.
-        return followed, Mix(between(now / before, self.decay), between(0.0, gain))
+        return followed, Mix(between(now / before, self.decay), between(0.0, intake))
 
     def _pace(self, batch: Batch, sizes: Tensor, rms: Tensor) -> Tensor:
         """How far each matrix's stored momentum moves towards the usual one: less under noise."""
-        pace, step = batch.read("pace", 1.0), batch.step
+        key = batch.this_pass.part_key("pace")
+        pace, step = batch.read(key, 1.0), batch.step
         if step % PACE_INTERVAL == 0 and not batch.this_pass.side:
             mean = batch.tangent_sizes(batch.momentum) / self.momentum_weight(step - 1)
             newest = matrix_sizes(sizes)
             signal, fall = ((matrix_sizes(part) / newest).square_() for part in (mean, rms))
             pace = torch.maximum(
-                signal * (PACE_FACTOR / self.gain), (fall / NOISELESS_FALL) ** 2
+                signal * (PACE_FACTOR / self.intake), (fall / NOISELESS_FALL) ** 2
             ).flatten()
-            batch.write("pace", pace.nan_to_num_(1.0).clamp_(self.least_pace, 1))
-        return pace.clamp_(max(self.least_pace, 1 / (LONGEST_SHARE * step * self.gain)), 1)
+            batch.write(key, pace.nan_to_num_(1.0).clamp_(self.least_pace, 1))
+        return pace.clamp_(max(self.least_pace, 1 / (LONGEST_SHARE * step * self.intake)), 1)
 
     def step_euclidean(
         self,

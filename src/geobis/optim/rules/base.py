@@ -27,7 +27,7 @@ class Rule(ABC):
     normalised = False
     #: The momentum's decay, and the weight with which it takes in a gradient.
     decay: float
-    gain: float
+    intake: float
 
     def __init__(self, group: Mapping[str, Any]) -> None:
         lr = group["lr"]
@@ -45,13 +45,17 @@ class Rule(ABC):
         """What a parameter's state holds once it has stepped. A Euclidean one has no passes."""
         return ["step"] if passes else []
 
-    def momentum_weight(self, step: int) -> float:
-        """The momentum's size after this many equal gradients of size 1."""
-        return self.gain * (1 - self.decay**step) / (1 - self.decay)
+    def momentum_weight(self, step: Any) -> Any:
+        """The momentum's size after this many equal gradients of size 1: a number, or a tensor."""
+        return self.intake * (1 - self.decay**step) / (1 - self.decay)
 
     @abstractmethod
     def advance(self, batch: Batch) -> Direction:
         """Update the rule's own state, and say what to follow."""
+
+    @abstractmethod
+    def advance_gain(self, batch: Batch) -> Tensor:
+        """Update the gains' own state, and say how far the logarithm of each is to move."""
 
     @abstractmethod
     def step_euclidean(

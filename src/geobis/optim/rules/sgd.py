@@ -23,7 +23,7 @@ class SGDRule(Rule):
     def __init__(self, group: Mapping[str, Any]) -> None:
         super().__init__(group)
         check_number("momentum", group["momentum"], below=1)
-        self.decay, self.gain = float(group["momentum"]), 1.0
+        self.decay, self.intake = float(group["momentum"]), 1.0
         self.nesterov = is_on(group, "nesterov")
 
     def _mixes(self) -> tuple[Mix, Mix | None]:
@@ -36,6 +36,18 @@ class SGDRule(Rule):
 
     def advance(self, batch: Batch) -> Direction:
         return Direction(batch.blend(*self._mixes()))
+
+    def advance_gain(self, batch: Batch) -> Tensor:
+        # With the gradient's part along the weight, the step is gradient descent over all scales.
+        (followed, stored), slopes = self._mixes(), batch.gain_slopes()
+        if stored is None:
+            slopes = slopes * followed.gradient
+        else:
+            mean = batch.read(key := batch.this_pass.part_key("gain_momentum"), 0.0)
+            slopes = mix_tensors(mean, slopes, followed, stored, None)
+            batch.write(key, mean)
+        squares = batch.geometry.products(batch.points, batch.points) * batch.radii * batch.radii
+        return (-self.lr * slopes / squares).nan_to_num_().to(slopes.dtype)
 
     def step_euclidean(
         self,

@@ -1,0 +1,89 @@
+"""A small byte-level transformer, trained by one `geobis.Muon` with its hidden norms fixed.
+
+It learns the file named on the command line, or else Python's own reference manual.
+"""
+
+import pydoc_data.topics
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+import geobis
+
+CONTEXT, BATCH, HEAD_SIZE = 64, 16, 32
+HIDDEN = "blocks.*.weight"
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(width, width, bias=False) for _ in range(4)
+        )
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
+        self.norm = nn.LayerNorm(width, elementwise_affine=False)
+
+    def forward(self, stream: Tensor) -> Tensor:
+        normed = self.norm(stream)
+        heads = (
+            layer(normed).unflatten(2, (-1, HEAD_SIZE)).transpose(1, 2)
+            for layer in (self.query, self.key, self.value)
+        )
+        attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        stream = stream + self.out(attended.transpose(1, 2).flatten(2))
+        return stream + self.down(nn.functional.gelu(self.up(self.norm(stream))))
+
+
+class Transformer(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.bytes, self.positions = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
+        for table in (self.bytes, self.positions):
+            nn.init.normal_(table.weight, std=0.02)
+        self.blocks = nn.Sequential(Block(width), Block(width))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256)
+
+    def forward(self, windows: Tensor) -> Tensor:
+        """The loss of predicting each byte of the windows from those before it, in nats."""
+        stream = self.blocks(self.bytes(windows[:, :-1]) + self.positions.weight)
+        logits = self.head(self.norm(stream))
+        return nn.functional.cross_entropy(logits.flatten(0, 1), windows[:, 1:].flatten())
+
+
+def windows_of(text: bytes) -> Tensor:
+    """Every run of `CONTEXT` bytes, with the one that follows it."""
+    return torch.frombuffer(bytearray(text), dtype=torch.uint8).long().unfold(0, CONTEXT + 1, 1)
+
+
+def schedule(optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LambdaLR:
+    """Warm up for a tenth of the steps, then fall in a straight line to zero."""
+    return torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min(10 * (step + 1) / steps, (steps - step) / (0.9 * steps))
+    )
+
+
+def main(text: bytes | None = None, steps: int = 300, width: int = 192) -> dict[str, float]:
+    torch.manual_seed(0)
+    text = text or "".join(pydoc_data.topics.topics.values()).encode()
+    training, held_out = windows_of(text[: -len(text) // 10]), windows_of(text[-len(text) // 10 :])
+    held_out = held_out[torch.randint(len(held_out), (256,))]
+
+    model = Transformer(width)
+    fixed_norm = {"shape": (1, -1), "radius": "start"}
+    optimizer = geobis.Muon(geobis.param_groups(model, sphere={HIDDEN: fixed_norm}))
+    scheduler = schedule(optimizer, steps)
+
+    before = model(held_out).item()
+    for _ in range(steps):
+        optimizer.zero_grad()
+        model(training[torch.randint(len(training), (BATCH,))]).backward()
+        optimizer.step()
+        scheduler.step()
+    return {"nats a byte, before": before, "after": model(held_out).item()}
+
+
+if __name__ == "__main__":
+    print(main(*(Path(name).read_bytes() for name in sys.argv[1:2])))
