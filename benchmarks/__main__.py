@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import convergence, defaults, designs, drift, finetune, mnist, steps
+from benchmarks import convergence, defaults, designs, drift, finetune, mnist, steps, transformer
 
 BENCHMARKS = {
     "mnist": mnist.main,
@@ -15,17 +15,21 @@ BENCHMARKS = {
     "correction": drift.correction_cost,
     "variance": designs.variance,
     "scaling": designs.scaling,
+    "muon-steps": transformer.step_times,
+    "transformer": transformer.main,
+    "large-transformer": transformer.large,
+    "widths": transformer.widths,
     "finetune": finetune.main,
     "gpu": steps.on_gpu,
 }
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument(
-    "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default all but the last two"
+    "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default those up to muon-steps"
 )
 parser.add_argument("--data-dir", type=Path, help="a folder with mnist/ and wikitext-2/")
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {list(BENCHMARKS)}")
-for name in arguments.names or list(BENCHMARKS)[:-2]:
+for name in arguments.names or list(BENCHMARKS)[:-5]:
     BENCHMARKS[name](arguments.data_dir)

@@ -3,9 +3,10 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache, partial
+from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -20,8 +21,21 @@ DECAY = 0.01
 FIXED_NORM = {"shape": (1, -1), "radius": "start"}
 # The sides take turns this often in a run, so that a slow spell of the machine hits them alike.
 TURNS = 20
-#: From a model, the hidden matrices' rate and that of the rest.
-Build = Callable[[Transformer, float, float], list[torch.optim.Optimizer]]
+
+
+class Settings(NamedTuple):
+    """What each side has tuned."""
+
+    #: The hidden matrices' first entries, as a multiple of PyTorch's default ones.
+    scale: float
+    #: One minus their momentum's decay.
+    intake: float
+    #: AdamW's rate for everything else.
+    free_lr: float
+    lr: float
+
+
+Build = Callable[[Transformer, Settings], list[torch.optim.Optimizer]]
 
 
 class Float32Muon(torch.optim.Muon):
@@ -33,31 +47,32 @@ class Float32Muon(torch.optim.Muon):
 
 
 def _sorted(model: Transformer) -> tuple[list[nn.Parameter], list[nn.Parameter]]:
-    hidden = list(model.blocks.parameters())
+    hidden = [each for name, each in model.named_parameters() if fnmatchcase(name, HIDDEN)]
     return hidden, [each for each in model.parameters() if each not in set(hidden)]
 
 
-def adamw(model: Transformer, lr: float, free_lr: float) -> list[torch.optim.Optimizer]:
+def adamw(model: Transformer, settings: Settings) -> list[torch.optim.Optimizer]:
     hidden, rest = _sorted(model)
-    return [torch.optim.AdamW([{"params": hidden, "lr": lr}, {"params": rest}], free_lr, fused=True)]
+    own = {"params": hidden, "lr": settings.lr, "betas": (1 - settings.intake, 0.999)}
+    return [torch.optim.AdamW([own, {"params": rest}], settings.free_lr, fused=True)]
 
 
 def muon(
-    model: Transformer, lr: float, free_lr: float, kind: Any = Float32Muon
+    model: Transformer, settings: Settings, kind: Any = Float32Muon
 ) -> list[torch.optim.Optimizer]:
     hidden, rest = _sorted(model)
-    return [kind(hidden, lr), torch.optim.AdamW(rest, free_lr, fused=True)]
-
-
-def _ours(
-    kind: Any, manifold: str, options: Any, model: Transformer, lr: float, free_lr: float
-) -> list[torch.optim.Optimizer]:
-    constrained, free = geobis.param_groups(model, **{manifold: {HIDDEN: options}})
-    return [kind([constrained, {**free, "lr": free_lr}], lr, weight_decay=DECAY)]
+    own = kind(hidden, settings.lr, momentum=1 - settings.intake)
+    return [own, torch.optim.AdamW(rest, settings.free_lr, fused=True)]
 
 
 def ours(manifold: str, kind: Any = geobis.Muon, **options: Any) -> Build:
-    return partial(_ours, kind, manifold, options)
+    def build(model: Transformer, settings: Settings) -> list[torch.optim.Optimizer]:
+        held, free = geobis.param_groups(model, **{manifold: {HIDDEN: options}})
+        decay = 1 - settings.intake
+        held |= {"momentum": decay} if kind is geobis.Muon else {"betas": (decay, 0.999)}
+        return [kind([held, {**free, "lr": settings.free_lr}], settings.lr, weight_decay=DECAY)]
+
+    return build
 
 
 @cache
@@ -78,7 +93,7 @@ class Training:
     """A run that goes on a turn at a time. Its curve has (step, seconds, loss) after each."""
 
     build: Build
-    rates: tuple[float, float]
+    settings: Settings
     seed: int
     width: int
     steps: int
@@ -91,7 +106,9 @@ class Training:
         torch.manual_seed(self.seed)
         model, seconds = Transformer(self.width), 0.0
         batches = torch.randint(len(training), (self.steps, BATCH))
-        optimizers = self.build(model, *self.rates)
+        for matrix in _sorted(model)[0]:
+            matrix.data *= self.settings.scale
+        optimizers = self.build(model, self.settings)
         schedulers = [schedule(optimizer, self.steps) for optimizer in optimizers]
         for turn, some in enumerate(torch.arange(self.steps).tensor_split(TURNS), 1):
             begin = time.perf_counter()
@@ -103,7 +120,7 @@ class Training:
                     scheduler.step()
             seconds += time.perf_counter() - begin
             if turn == TURNS or held_out is racing:
-                scored = held_out if turn == TURNS else held_out[::16]
+                scored = held_out if turn == TURNS else held_out[::8]
                 with torch.no_grad():
                     loss = torch.stack([model(part) for part in scored.split(64)]).mean().item()
                 self.curve.append((int(some[-1]) + 1, seconds, loss))

@@ -65,6 +65,11 @@ def climb(key: str, cost: Callable[[float, float], float], guess: float, ratio: 
     return float(min(stored[key], key=lambda text: stored[key][text] or math.inf))
 
 
+def ladder(key: str) -> dict[str, float | None]:
+    """The cost that `climb` found at each rate."""
+    return json.loads(TUNING.read_text())[key]
+
+
 def tuned_rate(race: str, side: Side, most_steps: int) -> float:
     """The rate at which a side needs the fewest steps."""
 

@@ -13,36 +13,35 @@ from torch import Tensor, nn
 import geobis
 
 CONTEXT, BATCH, HEAD_SIZE = 64, 16, 32
-HIDDEN = "blocks.*.weight"
+HIDDEN = "blocks.*.matrices.*"
 
 
 class Block(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.query, self.key, self.value, self.out = (
-            nn.Linear(width, width, bias=False) for _ in range(4)
+        sizes = dict.fromkeys(("query", "key", "value", "out"), (width, width))
+        sizes |= {"up": (width, 4 * width), "down": (4 * width, width)}
+        self.matrices = nn.ModuleDict(
+            {name: nn.Linear(*size, bias=False) for name, size in sizes.items()}
         )
-        self.up = nn.Linear(width, 4 * width, bias=False)
-        self.down = nn.Linear(4 * width, width, bias=False)
-        self.norm = nn.LayerNorm(width, elementwise_affine=False)
+        self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, stream: Tensor) -> Tensor:
-        normed = self.norm(stream)
+        query, key, value, out, up, down = self.matrices.values()
+        normed = self.first_norm(stream)
         heads = (
             layer(normed).unflatten(2, (-1, HEAD_SIZE)).transpose(1, 2)
-            for layer in (self.query, self.key, self.value)
+            for layer in (query, key, value)
         )
         attended = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
-        stream = stream + self.out(attended.transpose(1, 2).flatten(2))
-        return stream + self.down(nn.functional.gelu(self.up(self.norm(stream))))
+        stream = stream + out(attended.transpose(1, 2).flatten(2))
+        return stream + down(nn.functional.gelu(up(self.second_norm(stream))))
 
 
 class Transformer(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.bytes, self.positions = nn.Embedding(256, width), nn.Embedding(CONTEXT, width)
-        for table in (self.bytes, self.positions):
-            nn.init.normal_(table.weight, std=0.02)
         self.blocks = nn.Sequential(Block(width), Block(width))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256)
 
@@ -73,7 +72,9 @@ def main(text: bytes | None = None, steps: int = 300, width: int = 192) -> dict[
 
     model = Transformer(width)
     fixed_norm = {"shape": (1, -1), "radius": "start"}
-    optimizer = geobis.Muon(geobis.param_groups(model, sphere={HIDDEN: fixed_norm}))
+    groups = geobis.param_groups(model, sphere={HIDDEN: fixed_norm})
+    # A short run on small batches does best with a short momentum, and high rates.
+    optimizer = geobis.Muon(groups, lr=0.06, momentum=0.7, euclidean_lr=0.03)
     scheduler = schedule(optimizer, steps)
 
     before = model(held_out).item()

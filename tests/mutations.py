@@ -13,12 +13,17 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FORMULAS, NORMALS = "tests/optim/rules/test_formulas.py", "tests/optim/test_normal_parts.py"
 CPU, GPU = "tests/kernels/test_cpu.py", "tests/kernels/test_gpu.py"
+MUON, SCALES = "tests/optim/rules/test_muon.py", "tests/optim/test_scales.py"
 # A file, what it says, a slightly wrong version, and the tests that must fail.
 MUTATIONS = [
     ("optim/rules/adam.py", "sizes * math.sqrt(1 - ", "sizes * math.sqrt(1.00001 - ", FORMULAS),
     ("optim/rules/adam.py", "PACE_FACTOR = 0.4", "PACE_FACTOR = 0.41", FORMULAS),
     ("optim/rules/adam.py", "NOISELESS_FALL = 10.0", "NOISELESS_FALL = 10.1", FORMULAS),
     ("optim/rules/sgd.py", "Mix(self.decay**2,", "Mix(self.decay,", FORMULAS),
+    ("optim/rules/adam.py", "GAIN_SHARE = 0.25", "GAIN_SHARE = 0.251", SCALES),
+    ("kernels/signs.py", "factor @ gram @ factor", "factor @ gram @ factor * 1.001", MUON),
+    ("kernels/cpu/signs.py", "bound**-0.5", "1.001 * bound**-0.5", FORMULAS),
+    ("kernels/gpu/cells.py", "identity / tl.sqrt(", "1.001 * identity / tl.sqrt(", GPU),
     ("optim/batch.py", "[*carried, self.gradient]", "carried", NORMALS),
     ("geometry/stiefel.py", ", out=matrices.joined())", ")", NORMALS),
     ("geometry/givens.py", "(self.points, *self.blend.carried)", "(self.points,)", NORMALS),

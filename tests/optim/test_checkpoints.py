@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 import geobis
 from geobis.optim.plan import choices, schedule
+from geobis.optim.plan.options import OPTIONAL
 from tests.support import DESIGNS, assert_identical, build, train
 
 VARIANTS = [
@@ -158,6 +159,7 @@ def test_every_stored_format_loads_and_continues(case, monkeypatch):
                 "params": [weight],
                 "manifold": group["manifold"],
                 "side": group["side"] if group["manifold"] == "isospectral" else "input",
+                **{key: group[key] for key in ("shape", *OPTIONAL) if key in group},
             }
             for weight, group in zip(weights, case["param_groups"], strict=True)
         ]

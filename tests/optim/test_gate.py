@@ -82,6 +82,9 @@ SETUPS = [
     {"cell_size": 3},
     {"design": "uniform"},
     {"manifold": "isospectral", "side": "both", "cell_size": 3},
+    {"manifold": "sphere", "radius": "start", "shape": (1, -1)},
+    {"manifold": "sphere", "dim": 0, "gain": True},
+    {"gain": True, "cell_size": 3},
 ]
 
 
@@ -98,7 +101,10 @@ def one_case(seed):
     types += [torch.bfloat16] + [torch.complex128] * (
         manifold != "sphere" and "design" not in options
     )
-    dtype, kind = choose.choice(types), choose.choice([geobis.SGD, geobis.Adam])
+    dtype, kind = (
+        choose.choice(types),
+        choose.choice([geobis.SGD, geobis.Adam] + [geobis.Muon] * ("design" not in options)),
+    )
     options = {**options, **({"momentum": choose.choice([0, 0.9])} if kind is geobis.SGD else {})}
     starts = [geobis.project_(torch.randn(shape, dtype=dtype), manifold) for _ in "12"]
     stored = choose.choice(list(STORAGES.values()))

@@ -139,6 +139,27 @@ def test_a_gain_survives_any_gradient_and_a_rate_of_zero_changes_no_bit(optimize
     assert torch.equal(after(start, gradients, optimizer, gain=True, lr=0), start)
 
 
+@pytest.mark.parametrize("optimizer", [geobis.SGD, geobis.Adam, geobis.Muon])
+def test_a_gain_that_is_driven_to_zero_leaves_the_weight_on_its_manifold(optimizer):
+    weight = nn.Parameter(torch.eye(4))
+    stepper = optimizer([weight], 2.0, gain=True)
+    for _ in range(300):
+        weight.grad = weight.detach() / weight.detach().abs().max()
+        stepper.step()
+    assert 0 < weight.abs().max() < 1e-6
+    assert geobis.constraint_error(weight, gain=True) < 1e-5
+
+
+@pytest.mark.parametrize(("optimizer", "rule"), RULES)
+def test_a_complex_weight_takes_a_radius_and_a_gain(optimizer, rule):
+    start = 2 * orthonormal(6, 6, dtype=torch.complex128)
+    gradients = torch.randn(5, 6, 6, dtype=torch.complex128) - 3 * start
+    assert orthogonality_error(after(start, gradients, optimizer, radius=2, **rule) / 2) < 1e-12
+    grown = after(start, gradients, optimizer, gain=True, **rule)
+    assert grown.norm() > 1.001 * start.norm()
+    assert orthogonality_error(grown * 6**0.5 / grown.norm()) < 1e-12
+
+
 @pytest.mark.parametrize(
     ("options", "scale"),
     [({"radius": 2}, 2), ({"gain": True}, 1), ({"radius": 3, "gain": True}, 3)],

@@ -49,8 +49,15 @@ def test_lightning(tmp_path, design):
     assert orthogonality_error(resumed.network.wide.weight) < 2e-6
 
 
-@pytest.mark.parametrize("design", ["partition", "bernoulli"])
-def test_hugging_face_trainer(tmp_path, design):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (geobis.Adam, {"design": "partition"}),
+        (geobis.Adam, {"design": "bernoulli"}),
+        (geobis.Muon, {}),
+    ],
+)
+def test_hugging_face_trainer(tmp_path, kind, options):
     import transformers
 
     def fit(checkpoint=None):
@@ -75,7 +82,7 @@ def test_hugging_face_trainer(tmp_path, design):
             disable_tqdm=True,
         )
         data = [{"input_ids": row, "labels": row} for row in torch.randint(20, (48, 6))]
-        optimizers = geobis.Adam(groups, 0.01, design=design), None
+        optimizers = kind(groups, 0.01, **options), None
         transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers).train(
             checkpoint
         )

@@ -197,6 +197,6 @@ def project_(
     if not all(layout.read(tensor).isfinite().all() for layout in constraint.layouts):
         raise ValueError("tensor holds a NaN or an infinity. Initialise it before projecting.")
     if radius not in (None, "start"):
-        constraint = constraint._replace(radius=float(radius))  # type: ignore[arg-type]
+        constraint = constraint._replace(radius=float(radius))
     constraint.project_(tensor)
     return tensor

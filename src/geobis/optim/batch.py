@@ -22,8 +22,9 @@ from geobis.optim.plan.passes import Ready, State
 PROXY_SMOOTHING = 0.9
 # A norm that is further than this from the radius that it started with was set by the user.
 RADIUS_TOLERANCE = 1e-4
-# A gain's logarithm moves at most this far in a step.
+# A gain's logarithm moves at most this far in a step, and its radius stays clear of underflow.
 LONGEST_GAIN_STEP = 0.5
+RADIUS_BOUNDS = 1e-15, 1e15
 
 
 class Batch:
@@ -112,7 +113,8 @@ class Batch:
     def grow(self, logarithms: Tensor) -> None:
         """Add these to the logarithms of the radii."""
         assert self.radii is not None
-        self.radii = self.radii * logarithms.clamp(-LONGEST_GAIN_STEP, LONGEST_GAIN_STEP).exp()
+        factors = logarithms.clamp(-LONGEST_GAIN_STEP, LONGEST_GAIN_STEP).exp_()
+        self.radii = (self.radii * factors).clamp_(*RADIUS_BOUNDS)
 
     def ages(self) -> int | Tensor:
         """The steps that the moments have seen. After a reset of some rows, a number for each."""

@@ -60,7 +60,7 @@ def test_spheres_follow_the_formula(shape, cell_size, options, axes):
 
 
 @pytest.mark.parametrize(
-    ("shape", "cell_size"), [((64, 300), None), ((192, 192), 64), ((520, 260), 32)], ids=str
+    ("shape", "cell_size"), [((64, 300), None), ((192, 192), 64), ((520, 260), 64)], ids=str
 )
 def test_a_fixed_norm_with_no_other_option_follows_the_formula(two_threads, shape, cell_size):
     start, gradients = torch.randn(shape) / 20, torch.randn(5, *shape)

@@ -19,7 +19,7 @@ from geobis.kernels.pairs import pair_count
 from geobis.kernels.rotations import ANGLES
 from geobis.optim.plan.limits import check_arrays, check_pairs, most_pairs
 from geobis.optim.plan.options import constraint_of
-from geobis.optim.plan.signs import check_signed, signed_design, takes_signs
+from geobis.optim.plan.signs import SIGNED_CELL_SIZE, check_signed, signed_design, takes_signs
 
 # Up to this many rows, or this few orthonormal vectors, the dense step is too cheap to sample.
 LARGEST_DENSE = 128
@@ -98,9 +98,8 @@ def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
     if takes_signs(group):
         check_signed(geometry, group)
         if geometry.rowwise:
-            rows, columns = (
-                (layout.folded, columns // layout.folded) if layout.folded else (rows, columns)
-            )
+            if layout.folded:
+                rows, columns = layout.folded, columns // layout.folded
             design = signed_design(rows, columns, group)
     _check_combination(geometry, design, group)
     if rows == 1 and (DESIGNS[design].partitions or not geometry.rowwise):
@@ -228,6 +227,7 @@ def _choose_cell_size(design: str, rows: int, columns: int, group: Mapping[str, 
         if group["budget"] != "auto":
             return cell_size_for(count_blocks(group["budget"], pair_count(rows)), rows)
         size = 2 * CELL_SIZE if rows * columns <= SMALL_MATRIX else CELL_SIZE
+        size = SIGNED_CELL_SIZE if takes_signs(group) else size
         return 2 if design == "matching" else min(size, max(2, -(-rows // 2)))
     if group["budget"] != "auto":
         raise ValueError("cell_size stands in place of budget. Give one of the two.")

@@ -172,12 +172,11 @@ def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
         extra = "".join(f", {key}={value!r}" for key, value in view.items() if value is not None)
         # Projecting without a radius would shrink or grow the weight, which is seldom meant.
         scalable = "radius" in constraint.geometry.scale_options and "radius" not in view
-        keeps = scalable and constraint._replace(radius=None).holds(parameter)
+        scaled = scalable and constraint._replace(radius=None).holds(parameter)
+        advice = " To keep its own scale, give radius='start'." if scaled else ""
         raise ValueError(
             f"{name} is not on manifold={manifold!r}: its constraint error is "
             f"{constraint.violation(parameter, padded=False):.2g}. Call "
             f"geobis.project_(parameter, {manifold!r}{extra}) first, or build the groups with "
-            "geobis.param_groups, which does."
-            + " To keep its own scale, give radius='start'."
-            * keeps
+            f"geobis.param_groups, which does.{advice}"
         )

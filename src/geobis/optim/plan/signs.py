@@ -8,8 +8,18 @@ from geobis.optim.plan.options import DEFAULTS
 
 # Up to this many rows or columns, the sign of a whole matrix costs about what its cells' would.
 LARGEST_DENSE = 128
+# A sign loses more on small cells than an unbiased step does.
+SIGNED_CELL_SIZE = 64
 _DESIGNS = ("auto", "dense", "partition", "matching")
-_FOR_SAMPLED_BLOCKS = ("share_budget", "costs", "block_size", "scores", "floor", "statistics")
+_FOR_SAMPLED_BLOCKS = (
+    "blocks",
+    "share_budget",
+    "costs",
+    "block_size",
+    "scores",
+    "floor",
+    "statistics",
+)
 
 
 def takes_signs(group: Mapping[str, Any]) -> bool:
@@ -26,8 +36,8 @@ def check_signed(geometry: Geometry, group: Mapping[str, Any]) -> None:
         )
     if group["design"] not in _DESIGNS:
         raise ValueError(f"Muon takes no design={group['design']!r}. Use one of {list(_DESIGNS)}.")
-    for option in ("blocks", *_FOR_SAMPLED_BLOCKS):
-        if group[option] not in (DEFAULTS[option], *["givens"] * (option == "blocks")):
+    for option in _FOR_SAMPLED_BLOCKS:
+        if group[option] not in (DEFAULTS[option], "givens"):
             raise ValueError(
                 f"{option}={group[option]!r} is for an unbiased sample of blocks, and Muon follows "
                 "a sign. Leave it out."

@@ -83,6 +83,7 @@ class AdamRule(Rule):
     def advance_gain(self, batch: Batch) -> Tensor:
         # The rate is an entry's step. An entry is about the radius over the root of this length.
         length = batch.points.columns if batch.geometry.rowwise else batch.points.rows
+        assert batch.radii is not None
         return self.relative_gain_step(batch) * (self.lr * math.sqrt(length)) / batch.radii
 
     def relative_gain_step(self, batch: Batch) -> Tensor:

@@ -46,6 +46,7 @@ class SGDRule(Rule):
             mean = batch.read(key := batch.this_pass.part_key("gain_momentum"), 0.0)
             slopes = mix_tensors(mean, slopes, followed, stored, None)
             batch.write(key, mean)
+        assert batch.radii is not None
         squares = batch.geometry.products(batch.points, batch.points) * batch.radii * batch.radii
         return (-self.lr * slopes / squares).nan_to_num_().to(slopes.dtype)
 
