@@ -35,7 +35,7 @@ MUTATIONS = [
     ("kernels/cpu/probes.py", "lower_squares / probe", "1.001 * lower_squares / probe", FORMULAS),
     ("kernels/cpu/givens.py", "hypot(own_norm, norms[j])", "hypot(own_norm, own_norm)", CPU),
     ("kernels/cpu/tables.py", "1 + half * grown", "1 + 1.001 * half * grown", CPU),
-    ("kernels/gpu/cells.py", "(step.points, *blend.carried)", "(step.points,)", GPU),
+    ("kernels/gpu/cells.py", "(step.points, *step.blend.carried)", "(step.points,)", GPU),
     ("kernels/gpu/cells.py", "+ squares[None, :]", "+ 1.001 * squares[None, :]", GPU),
     ("kernels/gpu/cells.py", "store_new + matrix) * new", "store_new + matrix) * new * 1.001", GPU),
     ("kernels/gpu/givens.py", "(own + other) / divisors", "(own + own) / divisors", GPU),

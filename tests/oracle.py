@@ -13,7 +13,8 @@ from geobis.kernels.signs import QUINTICS
 
 
 def generator(vectors, point):
-    return vectors @ point.mH - point @ vectors.mH
+    product = vectors @ point.mH
+    return product - product.mH
 
 
 def tangent_squares(vectors, point, step, pooled):

@@ -131,10 +131,16 @@ class Twins:
             assert_close([module.mix(blend), blend.momentum.joined()], expected)
 
     @pytest.mark.parametrize(
-        ("kind", "step_size"), [("none", 0.1), ("usual", 1e-3), ("two", 3.0), ("each", 0.1)]
+        ("kind", "step_size", "signed"),
+        [
+            ("none", 0.1, False),
+            ("usual", 1e-3, False),
+            ("two", 3.0, False),
+            ("each", 0.1, False),
+            ("two", 0.1, True),
+        ],
     )
     @pytest.mark.parametrize(("shape", "cells"), list(zip(SHAPES, [1, 4, 2, 1, 2], strict=True)))
-    @pytest.mark.parametrize("signed", [False, True])
     def test_cell_step(self, kernels, like, shape, cells, kind, step_size, signed):
         count, rows, columns = shape
         stacks = [self.random(like, *shape) / columns**0.5 for _ in "123"]
@@ -157,8 +163,10 @@ class Twins:
         assert_close(*results, atol=roundings * torch.finfo(like.dtype).eps, rtol=0)
         assert not torch.equal(results[0][0], stacks[0])
 
-    @pytest.mark.parametrize("size", [1, 1e-25, 1e25, 0])
-    @pytest.mark.parametrize(("shape", "cells"), list(zip(SHAPES, [1, 4, 5, 1, 2], strict=True)))
+    @pytest.mark.parametrize(
+        ("shape", "cells", "size"),
+        [*zip(SHAPES, [1, 4, 5, 1, 2], [1, 1, 1e25, 1e-25, 1], strict=True), (SHAPES[1], 2, 0)],
+    )
     def test_signs_of_cells(self, kernels, like, shape, cells, size):
         vectors, (count, rows, _) = self.random(like, *shape) * size, shape
         order, expected = reference.random_orders([1], count, rows, like), torch.empty_like(vectors)

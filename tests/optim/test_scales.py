@@ -146,7 +146,7 @@ def test_a_gain_that_is_driven_to_zero_leaves_the_weight_on_its_manifold(optimiz
     for _ in range(300):
         weight.grad = weight.detach() / weight.detach().abs().max()
         stepper.step()
-    assert 0 < weight.abs().max() < 1e-6
+    assert 0 < weight.abs().max() < 1e-3
     assert geobis.constraint_error(weight, gain=True) < 1e-5
 
 

@@ -186,9 +186,9 @@ def project_(
     Examples:
         >>> constraint_error(project_(torch.randn(5, 3))) < 1e-6
         True
-        >>> project_(torch.tensor([[3.0, 0.0], [4.0, 1.0]]), "sphere", dim=0, radius=10)
-        tensor([[ 6.,  0.],
-                [ 8., 10.]])
+        >>> project_(torch.tensor([[3.0, 0.0], [4.0, 1.0]]), "sphere", dim=0, radius=2)
+        tensor([[1.2000, 0.0000],
+                [1.6000, 2.0000]])
     """
     if manifold == "euclidean":
         return tensor

@@ -167,7 +167,8 @@ def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
     """Refuse a weight that is off its manifold."""
     with about(name):
         constraint = constraint_of(parameter, group)
-    if not constraint.holds(parameter):
+        near = constraint.holds(parameter)
+    if not near:
         manifold, view = group["manifold"], {"shape": group["shape"], **optional_options(group)}
         extra = "".join(f", {key}={value!r}" for key, value in view.items() if value is not None)
         # Projecting without a radius would shrink or grow the weight, which is seldom meant.
