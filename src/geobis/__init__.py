@@ -1,4 +1,4 @@
-"""Training under orthogonality and other manifold constraints, at the cost of plain Adam."""
+"""Training under orthogonality and other manifold constraints, by sampled steps."""
 
 from geobis import analysis
 from geobis.designs.standalone import sample, water_fill
