@@ -27,6 +27,8 @@ benchmarks: .venv/dev.installed
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
+# Compiling every module of every package takes minutes, so each is compiled when first imported.
+unexport PYTHONDONTWRITEBYTECODE
 .venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable ".[$*]"
 	touch $@

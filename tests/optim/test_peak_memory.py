@@ -92,7 +92,9 @@ def test_at_ten_times_the_size_memory_grows_with_the_weight_or_is_refused(copies
         assert "array" in large
         assert "Use design=" in large
     else:
-        assert large < max(1.5 * small, 3)
+        # The small reading is a few dozen pages, and may miss a copy or two. An array over pairs
+        # of rows would be hundreds of copies.
+        assert large < 1.5 * small + 3
 
 
 def test_the_default_keeps_half_of_adams_state():
