@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[1]
 FORMULAS, NORMALS = "tests/optim/rules/test_formulas.py", "tests/optim/test_normal_parts.py"
 CPU, GPU = "tests/kernels/test_cpu.py", "tests/kernels/test_gpu.py"
 MUON, SCALES = "tests/optim/rules/test_muon.py", "tests/optim/test_scales.py"
+LENDING = "tests/kernels/test_lending.py"
 # A file, what it says, a slightly wrong version, and the tests that must fail.
 MUTATIONS = [
     ("optim/rules/adam.py", "sizes * math.sqrt(1 - ", "sizes * math.sqrt(1.00001 - ", FORMULAS),
@@ -28,16 +29,20 @@ MUTATIONS = [
     ("geometry/stiefel.py", ", out=matrices.joined())", ")", NORMALS),
     ("geometry/givens.py", "(self.points, *self.blend.carried)", "(self.points,)", NORMALS),
     ("kernels/reference.py", "(step.points, *step.blend.carried)", "(step.points,)", FORMULAS),
-    ("kernels/reference.py", "- point @ (vector.mH", "- 0.999 * point @ (vector.mH", FORMULAS),
+    ("kernels/reference.py", "- point @ sums[1]", "- 0.999 * point @ sums[1]", FORMULAS),
     ("kernels/cpu/cells.py", "range(2, len(addresses))", "range(2, 3)", FORMULAS),
     ("kernels/cpu/cayley.py", "hypot(own, scales[j])", "hypot(own, 1.001 * scales[j])", FORMULAS),
     ("kernels/cpu/mixing.py", "weights[3])", "1.001 * weights[3])", FORMULAS),
     ("kernels/cpu/probes.py", "lower_squares / probe", "1.001 * lower_squares / probe", FORMULAS),
     ("kernels/cpu/givens.py", "hypot(own_norm, norms[j])", "hypot(own_norm, own_norm)", CPU),
     ("kernels/cpu/tables.py", "1 + half * grown", "1 + 1.001 * half * grown", CPU),
-    ("kernels/gpu/cells.py", "(step.points, *step.blend.carried)", "(step.points,)", GPU),
+    ("kernels/cpu/bands.py", "range(1, spans)", "range(2, spans)", CPU),
+    ("kernels/cpu/probes.py", "probes, -1.0, dots)", "probes, -1.001, dots)", CPU),
+    ("kernels/lending.py", "others * rows * rows /", "others * rows * (rows - 1) /", LENDING),
+    ("kernels/gpu/probes.py", "squares / number", "1.001 * squares / number", GPU),
+    ("kernels/gpu/cells.py", "[points, *step.blend.carried]", "[points]", GPU),
     ("kernels/gpu/cells.py", "+ squares[None, :]", "+ 1.001 * squares[None, :]", GPU),
-    ("kernels/gpu/cells.py", "store_new + matrix) * new", "store_new + matrix) * new * 1.001", GPU),
+    ("kernels/gpu/cells.py", "EACH) * old + _own", "EACH) * old + 1.001 * _own", GPU),
     ("kernels/gpu/givens.py", "(own + other) / divisors", "(own + own) / divisors", GPU),
 ]
 

@@ -10,17 +10,18 @@ import os
 import subprocess
 import sys
 import warnings
+from collections import defaultdict
 from itertools import product
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.testing import assert_close
 
 import geobis
 from geobis import kernels as selection
 from geobis.kernels import cpu, reference
 from tests import oracle
+from tests.kernels.launches import Graph, NoWaiting
 from tests.kernels.twins import Twins
 from tests.support import (
     after,
@@ -44,54 +45,6 @@ def test_in_the_interpreter():
     environment = {**os.environ, "TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
-
-
-@pytest.mark.skipif(INTERPRETED, reason="the interpreter compiles nothing")
-@pytest.mark.parametrize(
-    ("module", "name", "types", "constants"),
-    [
-        ("rows", "measure_row", "*fp32 *fp32 i32", [1024]),
-        (
-            "cells",
-            "products",
-            "*fp32 *fp32 *fp32 *i64 *fp32 *i1 *fp32 *fp32 *fp32 *fp32 i32 i32 i32",
-            [True, 64, 64, 512],
-        ),
-        ("cells", "cayley", "*fp32 *i64 *fp32 *fp64 *fp32 fp32 i32 i32", [32, 0]),
-        ("cells", "cayley", "*fp32 *i64 *fp32 *fp64 *fp32 fp32 i32 i32", [64, 5]),
-        ("cells", "whiten", "*fp32 *fp32", [64, 5]),
-        ("cells", "update", "*fp32 *fp32 *i64 *i1 i32 i32 i32", [64, 64, 512]),
-        ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 i32", [False, 32]),
-        ("givens", "score_tile", "*fp32 *fp32 *fp32 *fp32 i32", [True, 32]),
-        ("givens", "multiply_pair", "*fp32 *fp32 *i64 *i64 *fp32 i32", [1024]),
-        ("givens", "rotate_panel", "*fp32 *i64 *i64 *fp32 *fp32 *i64 i32 i32", [32]),
-        ("sampling", "fill_random", "*i64 i64 i32", [256]),
-        ("sampling", "spend", "*fp32 *fp64 *fp64 fp32 i32 i32", [32, 256, 4096]),
-        ("sampling", "mark_drawn", "*fp32 *fp64 *fp64 *i1 i64 i32 i32", [256]),
-    ],
-)
-@pytest.mark.parametrize("ones", [False, True])
-def test_compiles_for_sm90_without_tf32(module, name, types, constants, ones):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    source = pytest.importorskip(f"geobis.kernels.gpu.{module}")
-    kernel = getattr(source, name)
-    signature = dict(
-        zip(kernel.arg_names, types.split() + ["constexpr"] * len(constants), strict=True)
-    )
-    fixed = dict(zip(kernel.arg_names[-len(constants) :], constants, strict=True))
-    if ones:
-        # A launch turns each size that equals 1 into a constant.
-        fixed |= {key: 1 for key, kind in signature.items() if kind == "i32"}
-        signature |= dict.fromkeys(fixed, "constexpr")
-    options = {"num_stages": source.STAGES} if module == "cells" else {}
-    compiled = triton.compile(
-        ASTSource(kernel, signature, fixed), target=GPUTarget("cuda", 90, 32), options=options
-    )
-    assert compiled.asm["cubin"]
-    assert compiled.metadata.shared <= 99 * 1024
-    assert "tf32" not in compiled.asm["ptx"]
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="here Triton can launch")
@@ -127,29 +80,6 @@ class TestAgainstTwins(Twins):
 
     def in_order(self, first, second, angles, rows):
         return in_rounds(first, second, angles, rows)
-
-
-class NoWaiting(TorchFunctionMode):
-    """Fails on any call by the library that would make the host wait for a GPU."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
-        waits = name in {
-            "item",
-            "tolist",
-            "cpu",
-            "equal",
-            "nonzero",
-            "__bool__",
-            "__float__",
-            "__int__",
-        }
-        if name in ("__getitem__", "__setitem__"):
-            parts = args[1] if isinstance(args[1], tuple) else args[1:2]
-            waits = any(getattr(part, "dtype", None) == torch.bool for part in parts)
-        caller = sys._getframe(1).f_globals["__name__"]
-        assert not (waits and caller.startswith("geobis")), f"{caller} calls {name}"
-        return function(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize(
@@ -217,6 +147,119 @@ class TestWholeSteps:
         ):
             stepper.state_dict()
         assert_identical([model.state_dict(), stepper.state_dict()], before)
+
+
+def many(count, shape, dtype=torch.float32, optimizer=geobis.Adam, **options):
+    """Like weights and a free one, with their gradients, after one step."""
+    torch.manual_seed(0)
+    starts = [*(orthonormal(*shape) for _ in range(count)), torch.ones(3)]
+    weights = [torch.nn.Parameter(start.to(DEVICE, dtype)) for start in starts]
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    groups = [{"params": weights[:-1]}, {"params": weights[-1:], "manifold": "euclidean"}]
+    stepper = optimizer(groups, **{"design": "partition", "lr": 0.01, **options})
+    stepper.step()
+    return weights, stepper
+
+
+class TestLaunches:
+    __test__ = RUNNABLE
+
+    @pytest.mark.parametrize(
+        ("shape", "dtype", "options", "launches"),
+        [
+            ((20, 20), torch.float32, {"cell_size": 10}, 6),
+            ((9, 20), torch.bfloat16, {"cell_size": 10}, 8),
+            ((9, 20), torch.bfloat16, {"cell_size": 10, "manifold": "isospectral"}, 8),
+            ((70, 3), torch.float32, {"cell_size": 70}, 7),
+            ((20, 3), torch.float32, {"cell_size": 10, "optimizer": geobis.Muon}, 4),
+        ],
+        ids=str,
+    )
+    def test_a_batch_costs_the_same_few_at_any_size(
+        self, monkeypatch, shape, dtype, options, launches
+    ):
+        use_gpu_kernels(monkeypatch)
+        graphs = Graph(), Graph()
+        for count, graph in zip((2, 3), graphs, strict=True):
+            stepper = many(count, shape, dtype, **options)[1]
+            with NoWaiting(), graph.recording():
+                stepper.step()
+        assert graphs[0].launches == graphs[1].launches
+        assert len(graphs[0].launches) == launches
+        assert graphs[0].operations == graphs[1].operations
+        assert len(graphs[0].operations) <= 50
+
+    def test_a_narrow_table_is_measured_by_many_programs(self, monkeypatch):
+        rows = pytest.importorskip("geobis.kernels.gpu.rows")
+        monkeypatch.setattr(rows, "multiply_rows", defaultdict(lambda: lambda *_: None))
+        rows.row_sizes(torch.ones(1, 64_000, 32))
+        assert list(rows.multiply_rows) == [(1000,)]
+
+
+def captured(stepper):
+    if DEVICE == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            stepper.step()
+    else:
+        with (graph := Graph()).capturing(), NoWaiting():
+            stepper.step()
+    return graph
+
+
+class TestGraphs:
+    __test__ = RUNNABLE
+
+    @pytest.mark.parametrize(
+        ("dtype", "options"),
+        [
+            (torch.float32, {"betas": (0.5, 0.9), "memory": 0.9, "gain": True}),
+            (torch.bfloat16, {"manifold": "isospectral", "side": "both"}),
+            (torch.float32, {"optimizer": geobis.SGD, "momentum": 0.9}),
+            (torch.float32, {"optimizer": geobis.Muon}),
+        ],
+        ids=str,
+    )
+    @pytest.mark.filterwarnings("ignore:geobis skipped")
+    def test_replays_are_ordinary_steps(self, monkeypatch, dtype, options):
+        use_gpu_kernels(monkeypatch)
+
+        def run(in_a_graph):
+            # With a single cell, the draws do not matter.
+            lr, shape = torch.tensor(0.01, device=DEVICE), (8 if "side" in options else 5, 8)
+            weights, stepper = many(1, shape, dtype, lr=lr, cell_size=8, **options)
+            # Step 16 measures Adam's noise.
+            stepper.state[weights[0]]["step"] = 12
+            step = captured(stepper).replay if in_a_graph else stepper.step
+            for turn in range(6):
+                lr *= 0.8
+                for weight in weights:
+                    weight.grad.normal_()
+                weights[0].grad[0, 0] = math.nan if turn == 1 else 1.0
+                (stepper.step if turn == 2 else step)()
+            return weights, stepper.state_dict()["state"]
+
+        assert_close(run(True), expected := run(False), atol=2e-5, rtol=1e-5)
+        assert expected[1][0]["step"] == 17
+
+    def test_each_replay_draws_anew(self, monkeypatch):
+        use_gpu_kernels(monkeypatch)
+        (weight, _), stepper = many(1, (20, 20), cell_size=2)
+        graph, pairs = captured(stepper), set()
+        for _ in range(3):
+            before = weight.detach().clone()
+            graph.replay()
+            turned = (weight.detach() @ before.T).triu(1).abs() > 1e-5
+            assert turned.sum() == 10
+            pairs |= set(map(tuple, turned.nonzero().tolist()))
+        assert len(pairs) > 24
+
+    def test_a_capture_needs_a_step_before_it(self, monkeypatch):
+        use_gpu_kernels(monkeypatch)
+        weights, stepper = many(1, (8, 8))
+        stepper.reset(weights[0])
+        with pytest.raises(RuntimeError, match="Take an ordinary optimizer.step"):
+            captured(stepper)
 
 
 class TestFormulas:

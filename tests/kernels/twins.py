@@ -17,9 +17,26 @@ from tests import oracle
 SHAPES = [(1, 2, 1), (1, 7, 7), (3, 33, 17), (2, 18, 131), (1, 67, 1030)]
 
 
-def apart(stack):
+CELLS = [*zip(SHAPES, [1, 4, 2, 1, 2], strict=True), ((1, 139, 20), 2)]
+CELL_STEPS = [
+    ("none", 0.1, False),
+    ("usual", 1e-3, False),
+    ("two", 3.0, False),
+    ("each", 0.1, False),
+    ("two", 0.1, True),
+]
+
+
+def apart(stack, transposed=False):
     """A copy in which each matrix has a tensor of its own."""
-    return Matrices([matrix.clone() for matrix in stack], stack.shape)
+    stored = stack.mT if transposed else stack
+    parts = [matrix.clone(memory_format=torch.contiguous_format) for matrix in stored]
+    return Matrices(parts, stack.shape, transposed)
+
+
+def halved(like, stack):
+    """Gradients of half precision go with float32 alone."""
+    return stack.bfloat16() if like.dtype is torch.float32 else stack
 
 
 class Twins:
@@ -42,9 +59,25 @@ class Twins:
             assert torch.equal(
                 kernels.random_bits(key, 301, like), reference.random_bits(key, 301, like)
             )
-        assert torch.equal(
-            kernels.random_orders([7, 8], 3, 19, like), reference.random_orders([7, 8], 3, 19, like)
-        )
+        for rows, turn in ((19, None), (70, torch.tensor(5.0).to(like))):
+            arguments = [7, 2**63 - 2], 3, rows, like, turn
+            orders = kernels.random_orders(*arguments)
+            assert torch.equal(orders, reference.random_orders(*arguments))
+        assert torch.equal(orders[:3], reference.random_orders([7], 18, 70, like)[15:])
+
+    @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+    def test_a_master_adopts_only_what_was_written(self, kernels, like, half):
+        masters = torch.randn(3, 1, 20_003, device=like.device)
+        # Truncated, so that they are their own roundings in Triton's interpreter too.
+        masters = (masters.view(torch.int32) & -(2**16) | 1).view(torch.float32)
+        halves = masters.to(half)
+        halves[1, 0, -1], halves[2, 0, 5] = 7.0, 0.5
+        expected = masters.clone()
+        expected[1, 0, -1], expected[2, 0, 5] = 7.0, 0.5
+        for module in (kernels, reference):
+            changed = module.adopt(held := apart(masters), apart(halves))
+            assert changed.any(1).tolist() == [False, True, True]
+            assert torch.equal(held.joined(), expected)
 
     @pytest.mark.parametrize("size", [1, 1e-25, 1e25])
     @pytest.mark.parametrize("shape", SHAPES[:4])
@@ -97,15 +130,22 @@ class Twins:
         for module in (kernels, reference):
             assert module.peaks(tensors).tolist() == pytest.approx(expected, 0, 0, nan_ok=True)
 
+    @pytest.mark.parametrize("transposed", [False, True])
     @pytest.mark.parametrize("count", [4, 12])
     @pytest.mark.parametrize("shape", SHAPES)
-    def test_probes(self, kernels, like, shape, count):
+    def test_probes(self, kernels, like, shape, count, transposed):
         point, vectors = (self.random(like, *shape) / shape[2] ** 0.25 for _ in "12")
         probes = self.random(like, count, shape[1] + 3)[:, 3:]
+        # The longer case also has a half type, and two more shards that are each a copy of it.
+        vectors, copies = (halved(like, vectors), 3) if count > 4 else (vectors, 1)
+        seam = "over_columns" if transposed else "over_rows"
+        seams = {seam: lambda sums: copies * sums} if copies > 1 else {}
         generator = vectors.double() @ point.double().mT - point.double() @ vectors.double().mT
         expected = (generator @ probes.double().T).square().mean(-1).sqrt().to(like)
         for module in (kernels, reference):
-            assert_close(module.probe_generators(apart(point), apart(vectors), probes), expected)
+            stacks = apart(point, transposed), apart(vectors, transposed)
+            assert_close(module.probe_generators(*stacks, probes, **seams) / copies, expected)
+            assert module is reference or stacks[0].transposed == transposed
 
     def mixes(self, like, count, kind):
         each = [torch.rand(count).to(like) for _ in "1234"]
@@ -130,18 +170,10 @@ class Twins:
             blend = Blend(apart(gradient), apart(momentum), *mixes)
             assert_close([module.mix(blend), blend.momentum.joined()], expected)
 
-    @pytest.mark.parametrize(
-        ("kind", "step_size", "signed"),
-        [
-            ("none", 0.1, False),
-            ("usual", 1e-3, False),
-            ("two", 3.0, False),
-            ("each", 0.1, False),
-            ("two", 0.1, True),
-        ],
-    )
-    @pytest.mark.parametrize(("shape", "cells"), list(zip(SHAPES, [1, 4, 2, 1, 2], strict=True)))
-    def test_cell_step(self, kernels, like, shape, cells, kind, step_size, signed):
+    @pytest.mark.parametrize("transposed", [False, True])
+    @pytest.mark.parametrize(("kind", "step_size", "signed"), CELL_STEPS)
+    @pytest.mark.parametrize(("shape", "cells"), CELLS)
+    def test_cell_step(self, kernels, like, shape, cells, kind, step_size, signed, transposed):
         count, rows, columns = shape
         stacks = [self.random(like, *shape) / columns**0.5 for _ in "123"]
         order, scales = (
@@ -149,14 +181,20 @@ class Twins:
             self.scales(like, count, rows),
         )
         weights = torch.arange(1.0, count + 1, dtype=torch.float64, device=like.device)
-        mixes, results = self.mixes(like, count, kind), []
+        mixes, results, size = self.mixes(like, count, kind), [], -(-rows // cells)
+        # The default's own mixes also meet a half type, and a seam that weights every product.
+        seam = self.random(like, cells, size, size).mul if kind == "each" else None
+        stacks[2] = halved(like, stacks[2]) if kind in ("none", "each") else stacks[2]
         for module in (kernels, reference):
-            points, momentum, gradient = operands = [apart(stack) for stack in stacks]
+            points, momentum, gradient = operands = [apart(stack, transposed) for stack in stacks]
             carried = {"none": [], "two": [momentum, gradient]}.get(kind, [momentum])
             blend = Blend(gradient, momentum if carried else None, *mixes, carried)
-            module.turn_cells(
-                CellStep(points, blend, scales, order, cells, weights, step_size, "cayley", signed)
-            )
+            drawn = order, cells, weights, step_size
+            module.turn_cells(CellStep(points, blend, scales, *drawn, "cayley", signed, seam))
+            if module is not reference:
+                # Nothing was copied.
+                assert gradient.parts[0].dtype is stacks[2].dtype
+                assert points.transposed == gradient.transposed == transposed
             results.append([matrices.joined() for matrices in operands])
         # A sign magnifies the rounding of its small singular values.
         roundings = 100 + signed * step_size * 3e4

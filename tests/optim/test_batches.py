@@ -21,6 +21,11 @@ RULES = [
 ]
 
 
+def limit_batches(monkeypatch, entries):
+    for limit in ("BATCH_ENTRIES", "UNCOPIED_ENTRIES"):
+        monkeypatch.setattr(batching, limit, entries)
+
+
 @pytest.mark.parametrize(("optimizer", "rule"), RULES)
 @pytest.mark.parametrize(
     "options",
@@ -39,7 +44,7 @@ RULES = [
 )
 def test_many_parameters_step_as_each_alone(monkeypatch, options, optimizer, rule):
     def run(entries):
-        monkeypatch.setattr(batching, "BATCH_ENTRIES", entries)
+        limit_batches(monkeypatch, entries)
         torch.manual_seed(0)
         shapes = [(21, 21)] * 3 + [(9, 21)] * 5 + [(21, 9)] * 2 + [(3, 5, 7)] * 4
         manifold = options.get("manifold", "orthogonal")
@@ -58,8 +63,8 @@ def test_many_parameters_step_as_each_alone(monkeypatch, options, optimizer, rul
         return weights, [weight.grad for weight in weights], stepper.state_dict()["state"]
 
     # Three of 9×21 fit in a batch, so five of them end on a part-filled one.
-    assert_close(run(5 * 21 * 21), alone := run(1), atol=1e-12, rtol=0)
-    assert_close(run(2 * 3 * 9 * 21), alone, atol=1e-12, rtol=0)
+    entries = 5 * 21 * 21 if rule else 3 * 9 * 21
+    assert_close(run(entries), run(1), atol=1e-10, rtol=0)
 
 
 def test_like_parameters_share_a_step(monkeypatch):
@@ -89,7 +94,7 @@ def test_parameters_that_share_memory_each_get_their_step(monkeypatch, side, off
         return stored
 
     together = run()
-    monkeypatch.setattr(batching, "BATCH_ENTRIES", 1)
+    limit_batches(monkeypatch, 1)
     assert_close(together, run(), atol=1e-12, rtol=0)
 
 

@@ -84,13 +84,13 @@ def test_the_fallback_needs_nothing_that_mps_lacks(monkeypatch, options):
     assert_close(model.state_dict(), expected.state_dict(), atol=1e-4, rtol=0)
 
 
-def test_capture_in_a_cuda_graph_is_refused(monkeypatch):
+def test_a_step_that_a_cuda_graph_could_not_replay_is_refused(monkeypatch):
     model, optimizer = build()
     train(model, optimizer, [0])
     before = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
     for name in ("is_initialized", "is_current_stream_capturing"):
         monkeypatch.setattr(torch.cuda, name, lambda: True)
-    with pytest.raises(RuntimeError, match=r"CUDA graph.*step outside"):
+    with pytest.raises(RuntimeError, match=r"square.weight: .*CUDA graph.*passes alone"):
         optimizer.step()
     assert_identical([model.state_dict(), optimizer.state_dict()], before)
 

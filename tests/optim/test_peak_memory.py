@@ -71,12 +71,12 @@ def copies():
     return json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
 
 
-def test_a_step_forms_no_generator_and_copies_only_a_wide_weight(copies):
+def test_a_step_forms_no_generator_and_copies_no_weight(copies):
     assert copies["an array of NumPy's"] > 0.9, "the measure itself is blind"
     assert copies["square"] < 0.2
     assert copies["square, momentum"] < 0.2
     assert copies["tall"] < 0.2
-    assert copies["wide"] < 2.2
+    assert copies["wide"] < 0.5
     assert copies["thin"] < 8
 
 

@@ -35,7 +35,8 @@ def partition_weight(rows: int, cell_size: int) -> tuple[int, float]:
 def draw_partition(population: Population, allowance: Allowance, stream: Stream) -> Cells:
     """A uniform partition into nearly equal cells. It needs no score."""
     rows, like, keys = population.rows, population.like, stream.keys()
-    order = backend(like).random_orders(keys, population.matrices // len(keys), rows, like)
+    each = population.matrices // len(keys)
+    order = backend(like).random_orders(keys, each, rows, like, stream.turn)
     return Cells(order, *partition_weight(rows, allowance.cell_size))
 
 

@@ -12,8 +12,9 @@ from geobis.kernels.operands import precise
 class Stream:
     """The draws of some parameters, each named by integers such as (seed, position, step)."""
 
-    def __init__(self, *names: tuple[int, ...]) -> None:
-        self._names = names
+    def __init__(self, *names: tuple[int, ...], turn: Tensor | None = None) -> None:
+        """Inside a CUDA graph the step cannot be in a name. It is `turn`, on the device."""
+        self._names, self.turn = names, turn
         self._used = 0
 
     def keys(self) -> list[int]:

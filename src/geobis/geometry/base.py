@@ -21,8 +21,11 @@ from torch import Tensor
 from geobis.geometry.layout import Layout
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend
+from geobis.kernels.operands import Blend, Seam
 from geobis.kernels.pairs import pair_count
+
+#: The number of a step. Inside a CUDA graph it lives on the device.
+Count = int | Tensor
 
 
 class Direction(NamedTuple):
@@ -92,7 +95,7 @@ class Blocks(ABC):
 
     def settle(self) -> Tensor:
         """Update the momentum now if no move has, and return what is followed, unscaled."""
-        return self.blend.settle()
+        return self.points.settle(self.blend)
 
     @abstractmethod
     def norms(self) -> Tensor:
@@ -155,8 +158,7 @@ class Geometry(ABC):
 
     def products(self, left: Matrices, right: Matrices) -> Tensor:
         """Inner products, one for each point: (count, rows) in a table, else (count, 1)."""
-        products = backend(left.like).row_products(left, right)
-        return products if self.rowwise else products.sum(1, keepdim=True)
+        return backend(left.like).row_products(left, right) if self.rowwise else left.inner(right)
 
     def radii(self, weights: Matrices) -> Tensor:
         """For each point, the positive factor by which the weight's norm exceeds a point's."""
@@ -172,11 +174,11 @@ class Geometry(ABC):
     def error(self, matrices: Tensor) -> Tensor:
         """The largest violation of the constraint."""
 
-    def correct(self, point: Tensor) -> None:  # noqa: B027
-        """Remove the drift of a point that is near the manifold, in place."""
+    def correct(self, point: Tensor, over_rows: Seam | None = None) -> None:  # noqa: B027
+        """Remove the drift of a point that is near the manifold, in place. It may be a shard."""
 
     @abstractmethod
-    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
         """The size of an entry of a momentum, judged by its tangent part alone.
 
         It is about σ for noise of deviation σ, and has the shape (count, `size_count`). An
@@ -187,7 +189,7 @@ class Geometry(ABC):
         """How many sizes each matrix has: one for each row, or one in all."""
         return rows
 
-    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: int) -> Tensor:
+    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
         """The same for a Euclidean gradient, which differs where momenta are held in a frame."""
         return self.tangent_sizes(points, gradient, step)
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from geobis.geometry.base import Geometry
 from geobis.geometry.catalogue import GEOMETRIES, build_geometry
-from geobis.geometry.layout import FLATTENED, HALF_TYPES, Layout, is_flattened
+from geobis.geometry.layout import FLATTENED, Layout, is_flattened
 from geobis.geometry.views import views_of
+from geobis.kernels import HALF_TYPES
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.precision import full_precision
 from geobis.kernels.reference import CHUNK

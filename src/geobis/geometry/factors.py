@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Direction, Geometry, Split
+from geobis.geometry.base import Blocks, Count, Direction, Geometry, Split
 from geobis.geometry.stiefel import grouped
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
@@ -69,10 +69,10 @@ class Product(Geometry):
         # A row with nothing to follow keeps its bits.
         return torch.where(lengths > 0, self.project(arrived), point)
 
-    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
         return vectors.row_sizes
 
-    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: int) -> Tensor:
+    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
         return backend(points.like).frame_sizes(self, points, gradient)
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Direction, Split
+from geobis.geometry.base import Blocks, Count, Direction, Split
 from geobis.geometry.probes import probes
 from geobis.kernels import backend, reference
 from geobis.kernels.matrices import Matrices
@@ -18,10 +18,10 @@ from geobis.kernels.rotations import ANGLES
 LARGEST_ANGLE = math.pi / 2
 
 
-def generator_sizes(points: Matrices, vectors: Matrices, step: int) -> Tensor:
+def generator_sizes(points: Matrices, vectors: Matrices, step: Count) -> Tensor:
     """The root mean square of each row of VXᴴ − XVᴴ, over √2, since an entry has two terms."""
     like, rows = points.like, points.rows
-    norms = backend(like).probe_generators(points, vectors, probes(rows, step, like))
+    norms = points.probe(vectors, probes(rows, step, like))
     # A real generator has nothing on its diagonal.
     return norms.mul_((2 * (rows if like.is_complex() else max(rows - 1, 1))) ** -0.5)
 
@@ -116,7 +116,7 @@ class Givens(Blocks):
         # A sign has no size for a sampling weight to restore.
         weight = 1.0 if self.signed else weight
         sample = order, cells, weight, step_size, self.split.retraction, self.signed
-        self.kernels.turn_cells(CellStep(self.points, self.blend, self.scales, *sample))
+        self.points.turn(CellStep(self.points, self.blend, self.scales, *sample))
 
     def move_all(self, step_size: float) -> None:
         order = torch.arange(self.rows, device=self.like.device).expand(self.matrices, -1)

@@ -1,15 +1,13 @@
 """Any weight, moved only by rotations: orthogonal fine-tuning with no adapter."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Direction, Geometry, Split
+from geobis.geometry.base import Blocks, Count, Direction, Geometry, Split
 from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
 from geobis.geometry.layout import Layout
-from geobis.geometry.stiefel import matrix_sizes
 from geobis.kernels.matrices import Matrices
 
 # The input side, W ← W·R, rotates the rows of the transpose.
@@ -18,7 +16,7 @@ SIDES = {"input": (True,), "output": (False,), "both": (True, False)}
 
 def _row_length(points: Matrices) -> Tensor:
     """The root mean square of each matrix's row lengths, which no rotation changes."""
-    return matrix_sizes(points.row_sizes) * math.sqrt(points.columns)
+    return (points.squares / points.rows).sqrt_().to(points.like.dtype.to_real())
 
 
 def _positive(sizes: Tensor) -> Tensor:
@@ -54,7 +52,7 @@ class Isospectral(Geometry):
         # Every finite matrix lies on its own orbit.
         return (matrices * 0).abs().max()
 
-    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
         return generator_sizes(points, vectors, step).div_(_positive(_row_length(points)))
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:

@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geobis.kernels import backend
+from geobis.kernels import backend, working_type
 from geobis.kernels.matrices import Matrices, is_plain, is_wrapper
 
-HALF_TYPES = (torch.float16, torch.bfloat16)
 FLATTENED = (
     "FSDP1 and DeepSpeed flatten parameters, and a flat shard has no matrix to constrain. "
     "Use FSDP2 (fully_shard), DistributedDataParallel or ZeroRedundancyOptimizer."
@@ -47,9 +46,8 @@ def _whole(tensor: Any) -> Tensor:
     return unwrapped(tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
 
 
-def working_type(dtype: torch.dtype) -> torch.dtype:
-    """The type in which a tensor of this type is stepped."""
-    return torch.float32 if dtype in HALF_TYPES else dtype
+class _Read(Matrices):
+    """A stack whose parts came from `Layout.read`."""
 
 
 class Layout(NamedTuple):
@@ -99,36 +97,28 @@ class Layout(NamedTuple):
         elif not is_wrapper(tensor) and matrices.data_ptr() == tensor.data_ptr():
             return
         elif self.transposed and is_plain(tensor, matrices.dtype):
-            self.scatter([tensor], Matrices.of(matrices.contiguous()))
+            stored = Matrices([tensor], self[:3])
+            backend(matrices).transpose(Matrices.of(matrices.contiguous()), stored)
         else:
             tensor.copy_(self.restore(matrices, tensor.shape))
 
     def gather(self, tensors: Sequence[Tensor]) -> Matrices:
-        """What `read` gives for each of some like tensors, with less work for each."""
-        stored = Matrices(tensors, (len(tensors) * self.count, self.rows, self.columns))
-        shape = stored.count, *self.oriented[1:]
-        if self.part or stored.like.dtype in HALF_TYPES or stored.addresses is None:
-            return Matrices([self.read(tensor) for tensor in tensors], shape)
-        if not self.transposed:
-            return stored
-        turned = Matrices.of(stored.like.new_empty(shape))
-        backend(stored.like).transpose(stored, turned)
-        return turned
+        """Some like tensors as one stack: their own memory if they are plain, else by `read`."""
+        shape = len(tensors) * self.count, *self.oriented[1:]
+        stored = Matrices(tensors, shape, self.transposed)
+        if self.part or stored.addresses is None:
+            return _Read([self.read(tensor) for tensor in tensors], shape)
+        return stored
 
     def scatter(self, tensors: Sequence[Tensor], matrices: Matrices) -> None:
         """Store what `gather` gave, changed."""
-        if matrices.parts is tensors:
+        if not isinstance(matrices, _Read):
+            matrices.write_back()
             return
-        stored = Matrices(tensors, (matrices.count, self.rows, self.columns))
-        if self.part or stored.like.dtype != matrices.like.dtype or stored.addresses is None:
-            apart = len(matrices.parts) == len(tensors)
-            stacks = matrices.parts if apart else matrices.joined().chunk(len(tensors))
-            for tensor, stack in zip(tensors, stacks, strict=True):
-                self.write(tensor, stack)
-        elif self.transposed:
-            backend(stored.like).transpose(matrices, stored)
-        else:
-            stored.assign(matrices.joined())
+        apart = len(matrices.parts) == len(tensors)
+        stacks = matrices.parts if apart else matrices.joined().chunk(len(tensors))
+        for tensor, stack in zip(tensors, stacks, strict=True):
+            self.write(tensor, stack)
 
     def restore(self, matrices: Tensor, sizes: Sequence[int]) -> Tensor:
         """The matrices in the tensor's own shape."""

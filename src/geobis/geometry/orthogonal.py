@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Direction, Geometry, Split
+from geobis.geometry.base import Blocks, Count, Direction, Geometry, Split
 from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
 from geobis.geometry.layout import Layout
 from geobis.geometry.stiefel import (
@@ -19,16 +19,18 @@ from geobis.geometry.stiefel import (
 )
 from geobis.kernels import backend, reference
 from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import Seam
 from geobis.kernels.rotations import polar_factor
 
 # Columns checked or corrected at once, so that neither takes a second copy of the matrix.
 PANEL = 256
 
 
-def _excess(point: Tensor, begin: int) -> Tensor:
+def _excess(point: Tensor, begin: int, over_rows: Seam | None = None) -> Tensor:
     """XᴴX − I, for one panel of columns against itself and all earlier ones."""
     end = begin + PANEL
     gram = point[..., :end].mH @ point[..., begin:end]
+    gram = over_rows(gram) if over_rows else gram
     gram.diagonal(-begin, -2, -1).sub_(1)
     return gram
 
@@ -54,10 +56,10 @@ class Orthogonal(Geometry):
         panels = range(0, matrices.shape[-1], PANEL)
         return torch.stack([_excess(matrices, begin).abs().max() for begin in panels]).max()
 
-    def correct(self, point: Tensor) -> None:
+    def correct(self, point: Tensor, over_rows: Seam | None = None) -> None:
         # Gram–Schmidt between panels and a Newton–Schulz step inside one: one product in all.
         for begin in range(0, point.shape[-1], PANEL):
-            excess = _excess(point, begin)
+            excess = _excess(point, begin, over_rows)
             excess[:, begin:] /= 2
             # Far off the manifold the full correction would diverge.
             excess /= torch.linalg.matrix_norm(excess, keepdim=True).clamp_(min=0.25) * 4
@@ -67,7 +69,7 @@ class Orthogonal(Geometry):
         # With one size for each row, a thin matrix's generator would no longer have low rank.
         return rows if rows == columns else 1
 
-    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
         sizes = generator_sizes(points, vectors, step)
         if self.size_count(points.rows, points.columns) == points.rows:
             return sizes
@@ -106,7 +108,7 @@ class Grassmann(Orthogonal):
     block_kinds = ("columns", "rows")
     dtypes = Geometry.dtypes
 
-    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: int) -> Tensor:
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
         tangent = project_tangent(points.joined(), vectors.joined(), horizontal=True)
         share = 1 - points.columns / points.rows
         return matrix_sizes(backend(tangent).row_sizes(tangent)) / math.sqrt(share)

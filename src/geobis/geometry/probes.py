@@ -6,7 +6,7 @@ same estimates, and a draw is independent of them, as an unbiased step needs.
 """
 
 import math
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -21,22 +21,27 @@ LONGEST_EXACT = 16
 PERIOD = 1021
 
 
-def probes(length: int, step: int, like: Tensor) -> Tensor:
+def probes(length: int, step: int | Tensor, like: Tensor) -> Tensor:
     """This step's probes, as the rows of a matrix. Their number is a multiple of four."""
-    count, dtype = FEWEST * -(-AT_THE_START // (FEWEST * step)), like.dtype.to_real()
+    count = FEWEST if isinstance(step, Tensor) else FEWEST * -(-AT_THE_START // (FEWEST * step))
+    # Even if unused, so that it is never first made inside a CUDA graph.
+    sequence = _sequence(length, like.dtype.to_real(), like.device)
     if length <= max(count, LONGEST_EXACT):
-        return _axes(length, dtype, like.device)
+        return _axes(length, sequence.dtype, like.device)
     start = step % PERIOD * AT_THE_START
-    return _sequence(length, dtype, like.device).as_strided((count, length), (1, 1), start)
+    if isinstance(start, Tensor):
+        return sequence.unfold(0, length, 1)[start.long() + torch.arange(count, device=like.device)]
+    return sequence.as_strided((count, length), (1, 1), start)
 
 
-@lru_cache(maxsize=64)
+# A CUDA graph keeps the addresses of these two, so nothing is ever evicted.
+@cache
 def _axes(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     count = length + -length % FEWEST
     return torch.eye(count, length, dtype=dtype, device=device) * math.sqrt(count)
 
 
-@lru_cache(maxsize=64)
+@cache
 def _sequence(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     # Uniform with variance 1. Random signs would now and then cancel a sparse row exactly.
     like = torch.empty(0, dtype=dtype, device=device)

@@ -15,6 +15,13 @@ from torch import Tensor
 if TYPE_CHECKING:
     from geobis.kernels.protocol import Backend
 
+HALF_TYPES = (torch.float16, torch.bfloat16)
+
+
+def working_type(dtype: torch.dtype) -> torch.dtype:
+    """The type in which a tensor of this type is stepped."""
+    return torch.float32 if dtype in HALF_TYPES else dtype
+
 
 @cache
 def _select(device: torch.device, dtype: torch.dtype) -> "Backend":
@@ -44,4 +51,4 @@ def _select(device: torch.device, dtype: torch.dtype) -> "Backend":
 
 def backend(tensor: Tensor) -> "Backend":
     """The kernels that suit this tensor's device and type."""
-    return _select(tensor.device, tensor.dtype)
+    return _select(tensor.device, working_type(tensor.dtype))

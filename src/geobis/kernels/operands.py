@@ -54,6 +54,10 @@ class Blend:
         return self.gradient.joined()
 
 
+#: Where shards meet. It takes some sums over a shard's entries, and returns those to go on with.
+Seam = Callable[[Tensor], Tensor]
+
+
 class CellStep(NamedTuple):
     """One turn of every cell of rows, in place: X ← RX, and the same for all that is carried.
 
@@ -69,9 +73,16 @@ class CellStep(NamedTuple):
     cells: int
     #: The sampling weight of a pair, for all matrices or for each.
     weight: float | Tensor
-    step_size: float
+    step_size: float | Tensor
     retraction: str
     signed: bool = False
+    #: It takes the products F_i·X_j, of shape (count, cells, cell_size, cell_size).
+    seam: Seam | None = None
+
+    @property
+    def operands(self) -> list[Matrices | None]:
+        """The gradient, the momentum if there is one, and then all that turns."""
+        return [self.blend.gradient, self.blend.momentum, self.points, *self.blend.carried]
 
     @property
     def cell_size(self) -> int:

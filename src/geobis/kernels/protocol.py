@@ -11,7 +11,7 @@ from typing import Protocol
 from torch import Tensor
 
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep, RowSpace, RowStep
+from geobis.kernels.operands import Blend, CellStep, RowSpace, RowStep, Seam
 
 
 class Backend(Protocol):
@@ -40,13 +40,27 @@ class Backend(Protocol):
     def transpose(self, sources: Matrices, targets: Matrices) -> None:
         """Write each source, transposed, to its target."""
 
+    def adopt(self, masters: Matrices, halves: Matrices) -> Tensor:
+        """Where a master's entry does not round to its half's, replace it by that.
+
+        Returns some flags for each matrix, of which one at least is set if it has changed.
+        """
+
     def mix(self, blend: Blend) -> Tensor:
         """Update the momentum in place, and return what is followed, which may be the momentum."""
 
-    def probe_generators(self, points: Matrices, vectors: Matrices, probes: Tensor) -> Tensor:
+    def probe_generators(
+        self,
+        points: Matrices,
+        vectors: Matrices,
+        probes: Tensor,
+        over_rows: Seam | None = None,
+        over_columns: Seam | None = None,
+    ) -> Tensor:
         """Each generator row's root mean square product with the rows of `probes`.
 
-        The probes are real, each is contiguous, and their number is a multiple of four.
+        The probes are real, each is contiguous, and their number is a multiple of four. One seam
+        takes the sums over rows, Xᴴz and Vᴴz, and the other the products, which sum over columns.
         """
 
     def turn_cells(self, step: CellStep) -> None:
@@ -81,8 +95,13 @@ class Backend(Protocol):
     def random_bits(self, key: int, count: int, like: Tensor) -> Tensor:
         """`count` uniform integers below 2⁵³, each a function of `key` and its position alone."""
 
-    def random_orders(self, keys: Sequence[int], count: int, rows: int, like: Tensor) -> Tensor:
-        """For each key in turn, `count` uniform permutations of `rows` rows."""
+    def random_orders(
+        self, keys: Sequence[int], count: int, rows: int, like: Tensor, turn: Tensor | None = None
+    ) -> Tensor:
+        """For each key in turn, `count` uniform permutations of `rows` rows.
+
+        `turn` is a number on the device. That many lots of `count` are skipped first.
+        """
 
     def water_level(self, scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:
         """For each row of scores, the level and floor at which `fill` sums to the budget."""

@@ -19,6 +19,7 @@ from geobis.kernels.operands import (
     Mix,
     RowSpace,
     RowStep,
+    Seam,
     gated,
     precise,
     widen,
@@ -36,7 +37,7 @@ FIRST_MIXER = 0xBF58476D1CE4E5B9 - 2**64
 SECOND_MIXER = 0x94D049BB133111EB - 2**64
 
 
-def random_bits(key: int, count: int, like: Tensor) -> Tensor:
+def random_bits(key: int | Tensor, count: int, like: Tensor) -> Tensor:
     def shifted(bits: Tensor, places: int) -> Tensor:
         return (bits >> places) & ((1 << 64 - places) - 1)
 
@@ -46,8 +47,11 @@ def random_bits(key: int, count: int, like: Tensor) -> Tensor:
     return shifted(bits ^ shifted(bits, 31), 11)
 
 
-def random_orders(keys: Sequence[int], count: int, rows: int, like: Tensor) -> Tensor:
-    bits = torch.cat([random_bits(key, count * rows, like) for key in keys])
+def random_orders(
+    keys: Sequence[int], count: int, rows: int, like: Tensor, turn: Tensor | None = None
+) -> Tensor:
+    skipped = 0 if turn is None else turn.long() * (count * rows) * GOLDEN
+    bits = torch.cat([random_bits(key + skipped, count * rows, like) for key in keys])
     return bits.view(-1, rows).argsort()
 
 
@@ -89,6 +93,15 @@ def transpose(sources: Matrices, targets: Matrices) -> None:
     targets.assign(sources.joined().mT)
 
 
+def adopt(masters: Matrices, halves: Matrices) -> Tensor:
+    changed = []
+    for master, half in zip(masters.stacks(), halves.stacks(), strict=True):
+        differs = master.to(half.dtype) != half
+        master.copy_(torch.where(differs, half, master))
+        changed.append(differs.any(2))
+    return torch.cat(changed)
+
+
 def _by_matrix(weight: float | Tensor) -> float | Tensor:
     return weight.view(-1, 1, 1) if isinstance(weight, Tensor) else weight
 
@@ -122,10 +135,19 @@ def mix(blend: Blend) -> Tensor:
     return mix_tensors(blend.momentum.joined(), gradient, *weights, blend.healthy)
 
 
-def probe_generators(points: Matrices, vectors: Matrices, probes: Tensor) -> Tensor:
+def probe_generators(
+    points: Matrices,
+    vectors: Matrices,
+    probes: Tensor,
+    over_rows: Seam | None = None,
+    over_columns: Seam | None = None,
+) -> Tensor:
     point, vector = points.joined(), vectors.joined()
     columns = probes.T.to(point.dtype)
-    return row_sizes(vector @ (point.mH @ columns) - point @ (vector.mH @ columns))
+    sums = torch.stack([point.mH @ columns, vector.mH @ columns])
+    sums = over_rows(sums) if over_rows else sums
+    products = vector @ sums[0] - point @ sums[1]
+    return row_sizes(over_columns(products) if over_columns else products)
 
 
 def generators(product: Tensor, scales: Tensor) -> Tensor:
@@ -177,8 +199,9 @@ def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -
 class _Cells:
     """Takes stacks of rows apart into cells, of shape (count, cells, size, ...)."""
 
-    def __init__(self, order: Tensor, cells: int) -> None:
-        self.whole = cells == 1
+    def __init__(self, order: Tensor, cells: int, ordered: bool = False) -> None:
+        # The order of a single cell matters to a seam alone.
+        self.whole = cells == 1 and not ordered
         if not self.whole:
             (count, rows), device = order.shape, order.device
             slots, self.real = cell_slots(rows, cells, device)
@@ -201,7 +224,7 @@ class _Cells:
 
 def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
     """R − I for each cell."""
-    generator = generators(products, scales)
+    generator = generators(step.seam(products) if step.seam else products, scales)
     if step.signed:
         generator = skew_sign(generator)
     weight = _by_matrix(step.weight)
@@ -218,7 +241,7 @@ def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
 
 
 def turn_cells(step: CellStep) -> None:
-    cells, followed = _Cells(step.order, step.cells), step.blend.settle()
+    cells, followed = _Cells(step.order, step.cells, bool(step.seam)), step.blend.settle()
     products = cells.take_padded(followed) @ cells.take_padded(step.points.joined()).mH
     increments = _solve_cells(products, cells.take(step.scales), step)
     for matrices in (step.points, *step.blend.carried):

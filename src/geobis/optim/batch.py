@@ -1,7 +1,7 @@
 """Like parameters as the step sees them: stacks of matrices, however each weight is stored.
 
-The stacks are the weights' own memory where that is possible. Otherwise they are copies, which
-`store` writes back. A table with a sparse gradient is cut down to the rows that it touches.
+The stacks are the weights' own memory, until some code needs them as copies, which `store`
+writes back. A table with a sparse gradient is cut down to the rows that it touches.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,10 +12,13 @@ from torch import Tensor
 
 from geobis.designs.stream import Stream
 from geobis.geometry.base import Blocks, Direction
+from geobis.geometry.layout import Layout, local_part
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, gated, widen
-from geobis.optim.guard import LARGEST_GRADIENT
+from geobis.kernels.shards import Shards
+from geobis.optim.guard import LARGEST_GRADIENT, Clearance
+from geobis.optim.masters import round_masters
 from geobis.optim.plan.passes import Ready, State
 
 # The weight of the past in the proxy scores.
@@ -30,7 +33,8 @@ RADIUS_BOUNDS = 1e-15, 1e15
 class Batch:
     """One pass over parameters that agree in shape, type, device, plan and step count.
 
-    If the flag `healthy` is given, the gradients may be bad, and each write is gated by it.
+    If the clearance has a flag, the gradients may be bad, and each write is gated by it. With a
+    process `group`, the stacks are shards.
     """
 
     def __init__(
@@ -40,11 +44,17 @@ class Batch:
         states: Sequence[State],
         gradients: Sequence[Tensor],
         options: Mapping[str, Any],
-        healthy: Tensor | None,
+        clearance: Clearance,
+        group: Any = None,
     ) -> None:
-        self.members, self.states, self.options, self.healthy = members, states, options, healthy
+        self.members, self.states, self.options = members, states, options
+        self.healthy, self._group = clearance.healthy, group
         self.this_pass = this_pass = members[0].passes[index]
-        self.geometry, self.plan, self.step = this_pass.geometry, this_pass.plan, states[0]["step"]
+        self.geometry, self.plan = this_pass.geometry, this_pass.plan
+        #: An int, or inside a CUDA graph a tensor.
+        self.step: Any = states[0]["step"]
+        if clearance.elapsed is not None:
+            self.step = clearance.elapsed + self.step
         #: For each stack that is written back: its tensors, all their rows, and those in the step.
         self._opened: dict[str, tuple[Sequence[Tensor], Matrices, Matrices]] = {}
         self._touched: Tensor | None = None
@@ -55,7 +65,7 @@ class Batch:
             self._touched, values = first.indices()[0], first.values()
             self.gradient = layout._replace(rows=len(values)).gather([values])
         elif this_pass.last:
-            self.gradient = layout.gather([first.to_dense()] if first.is_sparse else gradients)
+            self.gradient = self._gather([first.to_dense()] if first.is_sparse else gradients)
         else:
             self.gradient = self._open("gradient", gradients)
         weights = [s.get("master", m.parameter) for m, s in zip(members, states, strict=True)]
@@ -78,10 +88,23 @@ class Batch:
                 radii = torch.where((radii - first).abs() < RADIUS_TOLERANCE * first, first, radii)
                 self.write(key, radii)
         # A rounded reciprocal would shrink or grow the weight a little at every step.
-        self.radii, self.points = radii, Matrices.of(backend(like).divide_rows(weights, radii))
+        self.radii, self.points = radii, weights.over(radii)
+
+    def _local(self, tensors: Sequence[Tensor]) -> tuple[Layout, Sequence[Tensor]]:
+        """The layout and the tensors that this process steps."""
+        layout = self.this_pass.layout
+        if self._group is None:
+            return layout, tensors
+        rows = layout.rows // self._group.size()
+        return layout._replace(rows=rows), [local_part(tensor) for tensor in tensors]
+
+    def _gather(self, tensors: Sequence[Tensor]) -> Matrices:
+        layout, tensors = self._local(tensors)
+        stack = layout.gather(tensors)
+        return stack if self._group is None else Shards(stack, self._group, not layout.transposed)
 
     def _open(self, name: str, tensors: Sequence[Tensor]) -> Matrices:
-        whole = self.this_pass.layout.gather(tensors)
+        whole = self._gather(tensors)
         part = whole if self._touched is None else Matrices.of(whole.joined()[:, self._touched])
         self._opened[name] = tensors, whole, part
         return part
@@ -92,7 +115,10 @@ class Batch:
         if "momentum" not in self._opened:
             for member, state in zip(self.members, self.states, strict=True):
                 if "momentum" not in state:
-                    state["momentum"] = self.this_pass.layout.zeros_like(member.parameter)
+                    state["momentum"] = self.this_pass.for_state(member.parameter)
+                elif self.this_pass.turns_small_cells:
+                    # A loaded one may be stored transposed.
+                    state["momentum"] = state["momentum"].contiguous()
             self._open("momentum", [state["momentum"] for state in self.states])
         return self._opened["momentum"][2]
 
@@ -166,30 +192,28 @@ class Batch:
     def stream(self) -> Stream:
         """The random numbers of this pass."""
         seed, index = self.options["seed"], 2 * self.this_pass.part + self.this_pass.side
-        return Stream(*((seed, member.position, index, self.step) for member in self.members))
+        step, turn = (0, self.step) if isinstance(self.step, Tensor) else (self.step, None)
+        return Stream(*((seed, each.position, index, step) for each in self.members), turn=turn)
 
     def store(self, moved: bool) -> None:
         """Write back the state and, if they moved, the points, now and then freed of drift."""
-        interval = self.plan.correction_interval
+        # A CUDA graph cannot branch, and so never corrects.
+        interval = 0 if isinstance(self.step, Tensor) else self.plan.correction_interval
         if not moved:
             del self._opened["weight"]
         elif interval and self.step % interval == 0:
-            point = self.points.joined()
-            corrected = point if self.healthy is None else point.clone()
-            self.geometry.correct(corrected)
-            point.copy_(gated(self.healthy, corrected, point))
+            self.points.correct(self.geometry.correct, self.healthy)
         if moved and self.radii is not None:
-            weights = self._opened["weight"][2]
-            backend(weights.like).scale_rows(self.points, self.radii, weights, self.healthy)
+            self._opened["weight"][2].assign_scaled(self.points, self.radii, self.healthy)
         for tensors, whole, part in self._opened.values():
             if part is not whole:
                 whole.joined()[:, self._touched] = part.joined()
-            self.this_pass.layout.scatter(tensors, whole)
+            layout, tensors = self._local(tensors)
+            layout.scatter(tensors, whole.local if isinstance(whole, Shards) else whole)
         if moved:
             parameters = [member.parameter for member in self.members]
             if "master" in self.states[0]:
-                for parameter, state in zip(parameters, self.states, strict=True):
-                    parameter.copy_(state["master"])
+                round_masters(parameters, self.states)
             # Autograd does not see what the kernels write.
             torch.autograd.graph.increment_version(parameters)
         # The copies go now, before the next batch makes its own.

@@ -8,43 +8,55 @@ from typing import Any
 from torch import Tensor
 
 from geobis.designs.catalogue import DESIGNS
-from geobis.geometry.layout import working_type
+from geobis.geometry.layout import local_part
+from geobis.kernels import backend, working_type
 from geobis.kernels.matrices import is_wrapper
 from geobis.optim.batch import Batch
-from geobis.optim.masters import stepped_copy
+from geobis.optim.guard import Clearance
+from geobis.optim.masters import ready_masters
 from geobis.optim.plan.passes import Ready, State
+from geobis.optim.sharding import shard_group
 from geobis.optim.state import follow
 
 # The most entries in a batch of several parameters. It then stays in cache between the
 # passes over it, and the Python around it is still a small part of its step.
 BATCH_ENTRIES = 2**21
+# The default step copies nothing, and gains more from less Python than it loses in the cache.
+UNCOPIED_ENTRIES = 2**23
+# Where launches or collectives count for more. A GPU launch has each address as an argument.
+LARGE_BATCH_ENTRIES, LARGE_BATCH_MEMBERS = 2**27, 64
 
 
 def batches_of(
     members: Sequence[Ready],
     states: Mapping[Tensor, State],
     options: Mapping[str, Any],
-    healthy: Tensor | None,
+    clearance: Clearance,
 ) -> Iterator[list[Batch]]:
     """Count a step for each member, and yield each batch, or each list that shares a budget.
 
     A batch reads its weights as it is made, so step it before asking for the next.
     """
-    alike: dict[object, list[Ready]] = defaultdict(list)
+    alike: dict[tuple[Any, object], list[Ready]] = defaultdict(list)
     for member in members:
         parameter, state = member.parameter, states[member.parameter]
         follow(parameter, state)
-        state["step"] = int(state.get("step", 0)) + 1
-        stepped_copy(member, state)
+        # The device counts the steps of a CUDA graph.
+        state["step"] = int(state.get("step", 0)) + (clearance.elapsed is None)
+        group = shard_group(member, state, options)
         kind = member.passes, parameter.dtype, parameter.device, state["step"]
-        alike[kind if _may_join(member, options) else member.position].append(member)
-    lots = [lot for like in alike.values() for lot in _split(like)]
+        joins = group or _may_join(member, options)
+        alike[group, kind if joins else member.position].append(member)
+    lots = [(group, lot) for (group, _), like in alike.items() for lot in _split(like, group)]
     for pool in [lots] if options["share_budget"] else [[lot] for lot in lots]:
-        gradients = [[_gradient(member) for member in lot] for lot in pool]
-        for index in range(len(pool[0][0].passes)):
+        opened = []
+        for group, lot in pool:
+            ready_masters(lot, own := [states[member.parameter] for member in lot])
+            opened.append((lot, own, [_gradient(member) for member in lot], group))
+        for index in range(len(opened[0][0][0].passes)):
             yield [
-                Batch(lot, index, [states[each.parameter] for each in lot], own, options, healthy)
-                for lot, own in zip(pool, gradients, strict=True)
+                Batch(lot, index, own, gradients, options, clearance, group)
+                for lot, own, gradients, group in opened
             ]
 
 
@@ -59,15 +71,18 @@ def _may_join(member: Ready, options: Mapping[str, Any]) -> bool:
     )
 
 
-def _split(like: list[Ready]) -> list[list[Ready]]:
+def _split(like: list[Ready], group: Any) -> list[list[Ready]]:
     """Lots of a bounded size. Weights that share memory must take turns."""
     if len(like) == 1:
         return [like]
-    first, starts = like[0].parameter, sorted(member.parameter.data_ptr() for member in like)
-    overlapping = min(later - earlier for earlier, later in pairwise(starts)) < first.nbytes
-    # Transposed copies take as much room again.
-    entries = first.numel() * (2 if like[0].passes[0].layout.transposed else 1)
-    most = 1 if overlapping else max(BATCH_ENTRIES // entries, 1)
+    weights = [local_part(member.parameter) for member in like]
+    first, starts = weights[0], sorted(weight.data_ptr() for weight in weights)
+    uncopied = like[0].passes[0].turns_small_cells
+    most = (UNCOPIED_ENTRIES if uncopied else BATCH_ENTRIES) // first.numel()
+    if group or (uncopied and backend(first).ASYNCHRONOUS):
+        most = min(LARGE_BATCH_ENTRIES // first.numel(), LARGE_BATCH_MEMBERS)
+    if not most or min(later - earlier for earlier, later in pairwise(starts)) < first.nbytes:
+        most = 1
     return [like[begin : begin + most] for begin in range(0, len(like), most)]
 
 

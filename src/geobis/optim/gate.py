@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geobis.geometry.layout import is_sharded, local_part, unwrapped, working_type
+from geobis.geometry.layout import is_sharded, local_part, unwrapped
+from geobis.kernels import working_type
 from geobis.kernels.matrices import is_wrapper
 from geobis.optim.plan.passes import SHAPED_LIKE_THE_WEIGHT, Member
 
@@ -19,11 +20,6 @@ _FORGET = "Call optimizer.reset(parameter), or build a new optimizer."
 
 def check_context() -> None:
     """Refuse to step where nothing would really be computed."""
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            "optimizer.step() cannot be captured in a CUDA graph, which would repeat one draw and "
-            "one step count for ever. Capture the forward and backward passes, and step outside."
-        )
     if is_wrapper(torch.empty(0)):
         raise RuntimeError("optimizer.step() needs real tensors. Call it outside FakeTensorMode.")
 

@@ -8,17 +8,16 @@ computed, and only then warns and takes back its step counts. So the run goes on
 import math
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from geobis.designs.catalogue import DESIGNS
 from geobis.geometry.layout import is_sharded, local_part
 from geobis.kernels import backend
-from geobis.kernels.operands import LARGEST_SMALL_CELL
-from geobis.optim.plan.choices import Plan
-from geobis.optim.plan.passes import Ready
+from geobis.optim.plan.passes import Pass, Ready
 
 # A larger entry could overflow float32 in the step's own sums.
 LARGEST_GRADIENT = 1e30
@@ -34,6 +33,8 @@ class Clearance(NamedTuple):
     peak: float
     #: A flag on the device, if the host has not waited to learn whether the gradients are good.
     healthy: Tensor | None
+    #: Inside a CUDA graph: what to add to the host's step counts, on the device.
+    elapsed: Tensor | None = None
 
 
 class Guard:
@@ -42,11 +43,15 @@ class Guard:
     def __init__(self) -> None:
         self._pending: tuple[list[Ready], Tensor, torch.cuda.Event | None] | None = None
 
-    def inspect(self, active: Active) -> Clearance | None:
+    def inspect(self, active: Active, elapsed: Tensor | None) -> Clearance | None:
         """Measure the gradients. None, with a warning, if the step is to be skipped."""
         members = [member for _, some in active for member in some]
+        members.sort(key=lambda member: member.gradient.dtype.itemsize)
         peaks = _peaks([member.gradient for member in members])
-        if all(_obeys_flag(each, group, peaks.device) for group, some in active for each in some):
+        if elapsed is not None:
+            # The host never hears of a replay, so a bad one is skipped without a warning.
+            return Clearance(LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all(), elapsed)
+        if all(obeys_flag(each, group, peaks.device) for group, some in active for each in some):
             on_host = peaks.to("cpu", non_blocking=True)
             arrival = (
                 torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None
@@ -66,7 +71,7 @@ class Guard:
         (members, peaks, arrival), self._pending = self._pending, None
         if arrival is not None:
             arrival.synchronize()
-        if culprits := _culprits(members, peaks.numpy().tolist()):
+        if culprits := _culprits(members, peaks.double().numpy().tolist()):
             for member in members:
                 if member.passes:
                     states[member.parameter]["step"] -= 1
@@ -77,7 +82,9 @@ class Guard:
 def _peaks(gradients: Sequence[Any]) -> Tensor:
     """The largest magnitude in each gradient, on any process."""
     values = [g.values() if g.is_sparse else local_part(g) for g in gradients]
-    peaks = backend(values[0]).peaks(values)
+    runs = [list(run) for _, run in groupby(values, attrgetter("dtype"))]
+    found = [backend(run[0]).peaks(run) for run in runs]
+    peaks = torch.cat([each.to(found[0].device) for each in found]) if found[1:] else found[0]
     for mesh in dict.fromkeys(g.device_mesh for g in gradients if is_sharded(g)):
         # Every process must skip, or none. A maximum across processes may lose a NaN. The type
         # must not depend on which kernel a process's own shards took.
@@ -101,7 +108,7 @@ def _warn(names: list[str]) -> None:
     )
 
 
-def _obeys_flag(member: Ready, options: Mapping[str, Any], device: torch.device) -> bool:
+def obeys_flag(member: Ready, options: Mapping[str, Any], device: torch.device) -> bool:
     """Whether this parameter's step can be turned off by a flag on that device."""
     parameter, gradient = member.parameter, member.gradient
     if not backend(parameter).ASYNCHRONOUS or parameter.device != device:
@@ -114,13 +121,10 @@ def _obeys_flag(member: Ready, options: Mapping[str, Any], device: torch.device)
         return parameter.stride() == gradient.stride() == gapless
     if options["share_budget"] or options["statistics"]:
         return False
-    return all(_never_waits(each.plan) for each in member.passes)
+    return all(map(_never_waits, member.passes))
 
 
-def _never_waits(plan: Plan) -> bool:
-    if plan.blocks != "givens":
-        return False
-    if plan.design == "bernoulli":
-        return plan.budget != "scheduled"
-    small = plan.retraction == "cayley" and plan.cell_size <= LARGEST_SMALL_CELL
-    return small and DESIGNS[plan.design].batched
+def _never_waits(each: Pass) -> bool:
+    plan = each.plan
+    fixed = plan.design == "bernoulli" and plan.blocks == "givens" and plan.budget != "scheduled"
+    return fixed or each.turns_small_cells

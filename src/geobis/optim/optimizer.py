@@ -8,6 +8,7 @@ from torch import Tensor
 
 from geobis.kernels.precision import full_precision
 from geobis.optim.batching import batches_of
+from geobis.optim.capture import Replays, is_capturing
 from geobis.optim.checkpoints import checked
 from geobis.optim.euclidean import step_euclidean
 from geobis.optim.formats import FORMAT_VERSION, check_version, grouped_as_saved, migrated
@@ -47,6 +48,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         self._roster = Roster()
         self._statistics: dict[str, float] = {}
         self._guard = Guard()
+        self._replays = Replays()
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""
@@ -74,17 +76,25 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         check_context()
-        self._guard.settle(self.state)
+        if not (capturing := is_capturing()):
+            self._settle()
         self._statistics = {}
         # State that was made in inference mode could never be written outside it.
         with full_precision(), torch.inference_mode(False), torch.no_grad():
             # Whatever the user changed is checked here, before any write.
-            active = self._roster.active(self.param_groups, self.state)
+            active = self._roster.active(self.param_groups, self.state, capturing)
             rules = [self._rule(group) for group, _ in active]
-            if active and (clearance := self._guard.inspect(active)):
+            elapsed = self._replays.begin_capture(active) if active and capturing else None
+            if active and (clearance := self._guard.inspect(active, elapsed)):
                 for (group, members), rule in zip(active, rules, strict=True):
                     self._step_group(group, members, rule, clearance)
+                self._replays.count(active, clearance)
         return loss
+
+    def _settle(self) -> None:
+        """Bring the step counts up to what the device has really done."""
+        self._replays.settle(self.state)
+        self._guard.settle(self.state)
 
     def _step_group(
         self, group: Group, members: list[Ready], rule: Rule, clearance: Clearance
@@ -92,7 +102,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         if group["manifold"] == "euclidean":
             step_euclidean(members, self.state, rule, clearance)
             return
-        for batches in batches_of(members, self.state, group, clearance.healthy):
+        for batches in batches_of(members, self.state, group, clearance):
             if group["statistics"]:
                 self._statistics |= step_and_report(batches, rule)
             else:
@@ -107,12 +117,13 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 is up to you; `project_` does that.
             rows: Indices, a slice or a mask. Under `dim=0` they count the table's columns.
         """
-        self._guard.settle(self.state)
+        self._settle()
         for position, group in enumerate(self.param_groups):
             replan(group, position)
         members = members_of(self.param_groups)
         if not isinstance(parameter, Tensor) or parameter not in members:
             raise ValueError("parameter is not one of this optimizer's. Give the tensor itself.")
+        self._replays.cool()
         member, state = members[parameter], self.state.get(parameter, {})
         with full_precision(), torch.inference_mode(False), torch.no_grad():
             follow(parameter, state)
@@ -135,7 +146,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The state, as tensors, numbers, strings and plain containers."""
-        self._guard.settle(self.state)
+        self._settle()
         return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -166,7 +177,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._guard.settle(self.state)
+        self._settle()
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

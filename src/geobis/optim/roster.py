@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
-from geobis.geometry.layout import HALF_TYPES
+from geobis.kernels import HALF_TYPES
 from geobis.optim.gate import readable_gradient
 from geobis.optim.masters import has_fitting_master
 from geobis.optim.plan.groups import Group, check_on_manifold, check_statistics, replan
@@ -30,7 +30,7 @@ class Roster:
         self._stamps.update((parameter, _stamp(parameter)) for parameter in parameters)
 
     def active(
-        self, groups: Sequence[Group], states: Mapping[Tensor, State]
+        self, groups: Sequence[Group], states: Mapping[Tensor, State], capturing: bool
     ) -> list[tuple[Group, list[Ready]]]:
         """The groups that have gradients, each with those parameters. Nothing is written."""
         for position, group in enumerate(groups):
@@ -38,6 +38,9 @@ class Roster:
         plans = [group["plans"] for group in groups]
         if list(map(id, plans)) != list(map(id, self._plans)):
             self._members, self._plans = {}, plans
+        if capturing:
+            # No weight can be read now.
+            self.trust(parameter for group in groups for parameter in group["params"])
         active = []
         for group in groups:
             ready = []
@@ -62,9 +65,10 @@ class Roster:
             raise ValueError(f"{name}: {error}") from None
         if group["statistics"]:
             check_statistics(name, member.passes)
-        recast = False
+        recast, trusted = False, True
         if member.passes and (seen := self._stamps.get(parameter)) != (now := _stamp(parameter)):
+            trusted = False
             recast = seen is not None and seen[0] in HALF_TYPES and seen[1:] == now[1:]
             if not recast and not has_fitting_master(parameter, state):
                 check_on_manifold(parameter, name, group)
-        return Ready(*member, gradient, recast)
+        return Ready(*member, gradient, recast, trusted)

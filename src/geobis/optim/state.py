@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geobis.geometry.layout import working_type
+from geobis.kernels import working_type
 from geobis.optim.plan.passes import SHAPED_LIKE_THE_WEIGHT, SMALL, State, kind_of
 
 

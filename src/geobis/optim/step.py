@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from torch import Tensor
+
 from geobis.designs.base import Allowance, Draw, Population
 from geobis.designs.catalogue import DESIGNS
 from geobis.designs.pooled import Pooled
@@ -25,11 +27,12 @@ def step(batches: Sequence[Batch], rule: Rule, observer: Observer | None = None)
     draw = DESIGNS[design].draw(blocks, allowance, batches[0].stream())
     if observer is not None:
         observer(parts, blocks, design, allowance, draw)
-    if rule.lr:
+    moves = isinstance(rule.lr, Tensor) or rule.lr > 0
+    if moves:
         # This moves the points, and carries the momentum along.
         draw.apply(blocks, rule.lr)
     else:
         for part in parts:
             part.settle()
     for batch in batches:
-        batch.store(moved=rule.lr > 0)
+        batch.store(moves)

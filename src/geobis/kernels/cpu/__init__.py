@@ -7,9 +7,16 @@ import torch
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.cpu import cells, dense, givens, mixing, rows, sampling, tables
-from geobis.kernels.cpu import probes as probing
-from geobis.kernels.cpu.memory import address_table, addresses, array, is_addressable, storage
+from geobis.kernels.cpu import cells, dense, givens, mixing, partition, rows, sampling, tables
+from geobis.kernels.cpu.memory import (
+    address_table,
+    addresses,
+    array,
+    empty,
+    is_addressable,
+    mix_weights,
+    storage,
+)
 from geobis.kernels.cpu.simd import STRIP_BYTES
 from geobis.kernels.cpu.threads import in_parallel
 from geobis.kernels.matrices import Matrices
@@ -23,14 +30,11 @@ from geobis.kernels.operands import (
     RowStep,
 )
 from geobis.kernels.pairs import pair_count
-from geobis.kernels.signs import QUINTICS, skew_sign
+from geobis.kernels.signs import skew_sign
 
 ASYNCHRONOUS = False
-_QUINTICS = np.array(QUINTICS)
 
-
-def _empty(shape: Sequence[int], like: Tensor) -> np.ndarray:
-    return np.empty(shape, f"f{like.itemsize}")
+probe_generators = partition.probe_generators
 
 
 def _random_array(keys: Sequence[int], count: int) -> np.ndarray:
@@ -43,7 +47,11 @@ def random_bits(key: int, count: int, like: Tensor) -> Tensor:
     return torch.from_numpy(_random_array([key], count)[0])
 
 
-def random_orders(keys: Sequence[int], count: int, rows: int, like: Tensor) -> Tensor:
+def random_orders(
+    keys: Sequence[int], count: int, rows: int, like: Tensor, turn: Tensor | None = None
+) -> Tensor:
+    if turn is not None:
+        return reference.random_orders(keys, count, rows, like, turn)
     return torch.from_numpy(_random_array(keys, count * rows).reshape(-1, rows).argsort())
 
 
@@ -57,25 +65,25 @@ def peaks(tensors: Sequence[Tensor]) -> Tensor:
     found, places = np.empty(runs, f"u{dtype.itemsize}"), np.array(table)
     magnitude = found.dtype.type(2 ** (8 * dtype.itemsize - 1) - 1)
     in_parallel(rows.peaks, runs, entries, places, magnitude, found)
-    return torch.from_numpy(np.maximum.reduceat(found, places[:, 2]).view(f"f{dtype.itemsize}"))
+    return torch.from_numpy(np.maximum.reduceat(found, places[:, 2])).view(dtype)
 
 
 def row_sizes(matrices: Tensor) -> Tensor:
-    source, sizes = array(matrices), _empty(matrices.shape[:-1], matrices)
+    source, sizes = array(matrices), empty(matrices.shape[:-1], matrices)
     arguments = source.ctypes.data, source.shape[-1], sizes.reshape(-1)
     in_parallel(rows.row_sizes, sizes.size, source.size, *arguments)
     return torch.from_numpy(sizes)
 
 
 def row_products(left: Matrices, right: Matrices) -> Tensor:
-    products, like = np.empty(left.shape[:2]), _empty([0], left.like)
+    products, like = np.empty(left.shape[:2]), empty([0], left.like)
     arguments = address_table([left, right], left), left.columns, like, products
     in_parallel(rows.row_products, products.size, products.size * left.columns, *arguments)
     return torch.from_numpy(products)
 
 
 def _scale_rows(sources: Matrices, numbers: Tensor, divide: bool, targets: Matrices) -> None:
-    each = _empty(sources.shape[:2], sources.like)
+    each = empty(sources.shape[:2], sources.like)
     each[:] = numbers.numpy()
     arguments = address_table([sources, targets], sources), sources.columns, each, divide
     in_parallel(rows.scale_rows, each.size, each.size * sources.columns, *arguments)
@@ -97,21 +105,26 @@ def scale_rows(
 def transpose(sources: Matrices, targets: Matrices) -> None:
     count, height, width = sources.shape
     places = addresses(sources, sources), addresses(targets, sources)
-    arguments = *places, height, width, _empty([0], sources.like)
+    arguments = *places, height, width, empty([0], sources.like)
     in_parallel(rows.transpose, count * -(-width // rows.BAND), count * height * width, *arguments)
+
+
+def adopt(masters: Matrices, halves: Matrices) -> Tensor:
+    if halves.parts[0].dtype is not torch.bfloat16:
+        return reference.adopt(masters, halves)
+    entries, places = (
+        masters.rows * masters.columns,
+        address_table([masters, halves], masters, True),
+    )
+    changed = np.empty((masters.count, -(-entries // rows.RUN)), np.bool_)
+    in_parallel(rows.adopt, changed.size, masters.count * entries, places, entries, changed)
+    return torch.from_numpy(changed)
 
 
 def _transposed(squares: Tensor) -> Tensor:
     result = squares.new_empty(squares.shape)
     transpose(Matrices.of(squares.contiguous()), Matrices.of(result))
     return result
-
-
-def _weights(blend: Blend) -> np.ndarray:
-    weights = np.empty((blend.gradient.count, 4))
-    for position, weight in enumerate((*blend.followed, *blend.stored)):
-        weights[:, position] = weight.numpy() if isinstance(weight, Tensor) else weight
-    return weights
 
 
 def mix(blend: Blend) -> Tensor:
@@ -121,24 +134,9 @@ def mix(blend: Blend) -> Tensor:
     in_place = blend.stored is blend.followed
     followed = momentum.joined() if in_place else momentum.like.new_empty(momentum.shape)
     places = addresses(momentum, momentum), addresses(blend.gradient, momentum)
-    arguments = *places, _weights(blend), followed.numpy()
+    arguments = *places, mix_weights(blend), followed.numpy()
     in_parallel(mixing.mix_rows, momentum.count * momentum.rows, followed.numel(), *arguments)
     return followed
-
-
-def probe_generators(points: Matrices, vectors: Matrices, probes: Tensor) -> Tensor:
-    (count, height, width), like = points.shape, points.like
-    strips = -(-width * like.itemsize // STRIP_BYTES)
-    sums = _empty((count, 2, probes.shape[0], strips * STRIP_BYTES // like.itemsize), like)
-    places, sizes = (
-        (addresses(points, points), addresses(vectors, points)),
-        _empty((count, height), like),
-    )
-    work = count * height * width * probes.shape[0] // 2
-    table = probes.data_ptr(), probes.stride(0)
-    in_parallel(probing.sum_rows, count * strips, work, *places, *table, height, width, sums)
-    in_parallel(probing.measure_rows, count * -(-height // 2), work, *places, width, sums, sizes)
-    return torch.from_numpy(sizes)
 
 
 def _score_pairs(kernel: Callable[..., None], *operands: Tensor) -> Tensor:
@@ -173,21 +171,11 @@ def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -
 
 def turn_cells(step: CellStep) -> None:
     if step.retraction == "cayley" and step.cell_size <= LARGEST_SMALL_CELL:
-        _turn_small_cells(step)
-    elif step.retraction == "cayley" and step.cells == 1:
+        partition.turn_cells(step)
+    elif step.retraction == "cayley" and step.cells == 1 and not step.seam:
         _turn_large_matrices(step)
     else:
         reference.turn_cells(step)
-
-
-def _turn_small_cells(step: CellStep) -> None:
-    points, blend, size = step.points, step.blend, step.cell_size
-    places = address_table([blend.gradient, blend.momentum, points, *blend.carried], points)
-    step_sizes = np.full(points.count, step.step_size * np.asarray(step.weight))
-    arrays = places, _weights(blend), step_sizes, array(step.order), array(step.scales)
-    work = points.count * points.rows * (points.columns + size) * (1 + size // 8)
-    sizes = step.cells, points.columns, GENERATOR_CAP, _QUINTICS if step.signed else None
-    in_parallel(cells.turn_cells, points.count * step.cells, work, *arrays, *sizes)
 
 
 def _turn_large_matrices(step: CellStep) -> None:
@@ -215,7 +203,12 @@ def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
     (count, height, width), size = vectors.shape, -(-vectors.shape[1] // cell_count)
     if size > LARGEST_SMALL_CELL:
         return reference.sign_cells(vectors, order, cell_count)
-    arguments = storage(vectors).reshape(vectors.shape), array(order), cell_count, _QUINTICS
+    arguments = (
+        storage(vectors).reshape(vectors.shape),
+        array(order),
+        cell_count,
+        partition.QUINTICS,
+    )
     work = count * height * (width + 8 * size) * (1 + size // 8)
     in_parallel(cells.sign_cells, count * cell_count, work, *arguments)
     return vectors
@@ -226,7 +219,7 @@ def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
         return reference.mix_in_frame(space, points, blend)
     followed = points.like.new_empty(points.shape)
     places = address_table([blend.gradient, blend.momentum, points], points)
-    arguments = tables.SPACES[space.name], places, _weights(blend), followed.numpy()
+    arguments = tables.SPACES[space.name], places, mix_weights(blend), followed.numpy()
     in_parallel(tables.mix_in_frame, points.count * points.rows, 2 * followed.numel(), *arguments)
     return followed
 
@@ -234,7 +227,7 @@ def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
 def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
     if space.name not in tables.SPACES:
         return reference.frame_sizes(space, points, gradient)
-    sizes, width = _empty(points.shape[:2], points.like), points.columns
+    sizes, width = empty(points.shape[:2], points.like), points.columns
     operands = tables.SPACES[space.name], *address_table([points, gradient], points)
     blocks = points.count * -(-points.rows // tables.BLOCK)
     in_parallel(tables.frame_sizes, blocks, sizes.size * width, *operands, width, sizes)
@@ -249,7 +242,7 @@ def move_rows(step: RowStep) -> None:
     kinds = tables.SPACES[space.name], tables.RETRACTIONS.index(step.retraction)
     places = address_table([blend.gradient, blend.momentum, points], points)
     numbers = points.columns, step.step_size, *space.limits(points.like.dtype)
-    arguments = *kinds, places, _weights(blend), array(scales), *numbers
+    arguments = *kinds, places, mix_weights(blend), array(scales), *numbers
     blocks = points.count * -(-points.rows // tables.BLOCK)
     in_parallel(tables.move_rows, blocks, 4 * scales.numel() * points.columns, *arguments)
 

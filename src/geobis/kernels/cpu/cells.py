@@ -41,13 +41,15 @@ CHUNK = 1024
 
 
 @kernel
-def _aligned(count: int, like: Any) -> Any:
+def aligned(count: int, like: Any) -> Any:
+    """Zeros that start on a cache line."""
     padded = np.zeros(count + 16, like.dtype)
     return padded[(-np.int64(padded.ctypes.data) % 64) // padded.itemsize :]
 
 
 @kernel
-def _pack(source: Any, factor: float, target: Any, width: int) -> None:
+def pack(source: Any, factor: float, target: Any, width: int) -> None:
+    """Copy a multiple of a row, and pad it with zeros to whole vectors."""
     step, scale = lanes(source), splat(source, factor)
     whole = width - width % step
     for column in range(0, whole, step):
@@ -137,19 +139,24 @@ def turn_cells(
     width: int,
     cap: float,
     quintics: Any,
+    element: Any,
+    held: Any,
+    resuming: bool,
 ) -> None:
     """Turn the cells `first_task` to `last_task`, counted across matrices of one shape.
 
     Each matrix has a column of `addresses`: its gradient, its momentum (0 for none), its point and
     then what it carries. It has a row of the other arrays, with `weights` as for `mix_row`.
+    The gradient has the type of `element`. If `held` has room, each cell stops at its products and
+    leaves them there, until a second call is `resuming`.
     """
     height = order.shape[1]
     most = -(-height // cell_count)
-    pitch = most + -most % max(lanes(start(scales)), TILE)
+    pitch = held.shape[-1]
     stride = width + -width % strip_lanes(start(scales)) + lanes(start(scales))
     room = 0 if quintics is None else SKEW_ROOM * (most + -most % strip_lanes(start(scales))) ** 2
-    scratch = _aligned((pitch + TILE) * stride + 2 * pitch * pitch + room, scales)
-    precise = _aligned(pitch * (2 * pitch + 1), step_sizes)
+    scratch = aligned((pitch + TILE) * stride + 2 * pitch * pitch + room, scales)
+    precise = aligned(pitch * (2 * pitch + 1), step_sizes)
     packed, tile = start(scratch), advance(start(scratch), pitch * stride)
     product, system = advance(tile, TILE * stride), start(precise)
     spare, cell_scales = advance(product, pitch * pitch), advance(system, 2 * pitch * pitch)
@@ -158,16 +165,17 @@ def turn_cells(
         index, cell = task // cell_count, task % cell_count
         begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
         rows, size = order[index, begin:end], end - begin
-        gradient = pointer(addresses[0, index], scales)
+        gradient = pointer(addresses[0, index], element)
         momentum = pointer(addresses[1, index] or addresses[0, index], scales)
         point, mix = pointer(addresses[2, index], scales), advance(start(weights), 4 * index)
 
         for i in range(size):
-            _pack(advance(point, rows[i] * width), 1.0, advance(packed, i * stride), width)
+            pack(advance(point, rows[i] * width), 1.0, advance(packed, i * stride), width)
             cell_scales[i] = scales[index, rows[i]]
+        kept = advance(start(held), task * pitch * pitch)
         for entry in range(pitch * pitch):
-            product[entry] = 0.0
-        for top in range(0, size, TILE):
+            product[entry] = kept[entry] if resuming else 0.0
+        for top in range(0, 0 if resuming else size, TILE):
             for i in range(top, min(top + TILE, size)):
                 fresh, target = (
                     advance(gradient, rows[i] * width),
@@ -176,7 +184,7 @@ def turn_cells(
                 if addresses[1, index]:
                     mix_row(advance(momentum, rows[i] * width), fresh, mix, target, width)
                 else:
-                    _pack(fresh, mix[1], target, width)
+                    pack(fresh, mix[1], target, width)
             for column in range(0, width, CHUNK):
                 for j in range(0, size, TILE):
                     ahead = min(begin + top + TILE + min(j // TILE, TILE - 1), height - 1)
@@ -191,13 +199,19 @@ def turn_cells(
                             pitch,
                             (advance(momentum, place), advance(gradient, place)),
                         )
+        if held.size and not resuming:
+            # Beyond a short cell's size lie the products of an earlier cell's rows.
+            for i in range(size):
+                for j in range(size):
+                    kept[i * pitch + j] = product[i * pitch + j]
+            continue
         cayley_increment(
             product, size, pitch, cell_scales, step_sizes[index], cap, spare, system, quintics
         )
         for operand in range(2, len(addresses)):
             matrix = pointer(addresses[operand, index], scales)
             for i in range(size if operand > 2 else 0):
-                _pack(advance(matrix, rows[i] * width), 1.0, advance(packed, i * stride), width)
+                pack(advance(matrix, rows[i] * width), 1.0, advance(packed, i * stride), width)
             coming = order[index, end : height if operand == len(addresses) - 1 else end]
             _add_increment(product, pitch, packed, stride, matrix, rows, width, point, coming)
     # Numba frees an array after its last use, and pointers into it do not count as uses.
@@ -212,7 +226,7 @@ def sign_cells(
     _, height, width = vectors.shape
     most, strip = -(-height // cell_count), strip_lanes(start(vectors))
     stride, widest = width + -width % strip + lanes(start(vectors)), most + -most % strip
-    scratch = _aligned((most + TILE) * stride + WHITENING_ROOM * widest * widest, vectors)
+    scratch = aligned((most + TILE) * stride + WHITENING_ROOM * widest * widest, vectors)
     packed, room = start(scratch), advance(start(scratch), (most + TILE) * stride)
 
     for task in range(first_task, last_task):
@@ -227,7 +241,7 @@ def sign_cells(
         scratch[size * stride : (size + 1) * stride] = 0
         for i in range(size):
             factor = min(1 / np.sqrt(squares), np.finfo(vectors.dtype).max)
-            _pack(advance(matrix, rows[i] * width), factor, advance(packed, i * stride), width)
+            pack(advance(matrix, rows[i] * width), factor, advance(packed, i * stride), width)
         for entry in range(WHITENING_ROOM * pitch * pitch):
             room[entry] = 0.0
         for column in range(0, width, CHUNK):

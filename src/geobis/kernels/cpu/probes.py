@@ -1,7 +1,8 @@
 """The products of a generator VXᵀ − XVᵀ with a few probes z, as V(Xᵀz) − X(Vᵀz).
 
 Probes come four at a time. `sums` holds Xᵀz and Vᵀz, in the shape (count, 2, probes, columns), with
-the columns padded to whole strips.
+the columns padded to whole strips. `addresses` has a row for X and one for V, whose type is that of
+`element`.
 """
 
 from typing import Any
@@ -51,42 +52,46 @@ def _add_rows(
 
 
 @kernel
+def _add_band(
+    rows: Any, depth: int, width: int, probes: Any, pitch: int, sums: Any, span: Any
+) -> None:
+    """`_add_rows` for all probes, and for the columns from `span[0]` to `span[1]`."""
+    probe_count, stride = sums.shape
+    for probe in range(0, probe_count, 4):
+        weights, target = advance(probes, probe * pitch), advance(start(sums), probe * stride)
+        for column in range(span[0], span[1], strip_lanes(target)):
+            _add_rows(rows, depth, width, weights, pitch, target, stride, column)
+
+
+@kernel
 def sum_rows(
     first_task: int,
     last_task: int,
-    points: Any,
-    vectors: Any,
-    probes: Any,
+    addresses: Any,
+    element: Any,
+    probes: int,
     pitch: int,
     height: int,
     width: int,
     sums: Any,
 ) -> None:
-    """Fill `sums`. A task is one strip of columns of one matrix."""
-    _, _, probe_count, stride = sums.shape
+    """Add to `sums`. A task is one strip of columns of one matrix."""
     step = strip_lanes(start(sums))
-    strips = stride // step
+    strips = sums.shape[3] // step
     for index in range(first_task // strips, -(-last_task // strips)):
         begin = max(first_task - index * strips, 0) * step
         end = min(last_task - index * strips, strips) * step
-        for operand in range(2):
-            matrix = pointer(vectors[index] if operand else points[index], sums)
-            own = advance(start(sums), (2 * index + operand) * probe_count * stride)
-            for probe in range(probe_count):
-                for column in range(begin, end, step):
-                    store(own, probe * stride + column, splat_strip(own, 0.0))
-            for top in range(0, height, DEPTH):
-                rows, depth = advance(matrix, top * width), min(DEPTH, height - top)
-                for probe in range(0, probe_count, 4):
-                    weights = advance(pointer(probes, sums), probe * pitch + top)
-                    target = advance(own, probe * stride)
-                    for column in range(begin, end, step):
-                        _add_rows(rows, depth, width, weights, pitch, target, stride, column)
+        point, vectors = pointer(addresses[0, index], sums), pointer(addresses[1, index], element)
+        for top in range(0, height, DEPTH):
+            shared = min(DEPTH, height - top), width, advance(pointer(probes, sums), top), pitch
+            _add_band(advance(point, top * width), *shared, sums[index, 0], (begin, end))
+            _add_band(advance(vectors, top * width), *shared, sums[index, 1], (begin, end))
 
 
 @kernel
-def _add_dots(upper: Any, lower: Any, width: int, sums: Any, stride: int, target: Any) -> None:
-    """Add the dot products of two rows with four sums to `target[:8]`."""
+def _add_dots(upper: Any, gap: int, width: int, sums: Any, stride: int, target: Any) -> None:
+    """Add the dot products of two rows, `gap` apart, with four sums to `target[:8]`."""
+    lower = advance(upper, gap)
     a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(sums, 0.0)
     for column in range(0, width, lanes(sums)):
         if column + lanes(sums) <= width:
@@ -103,7 +108,13 @@ def _add_dots(upper: Any, lower: Any, width: int, sums: Any, stride: int, target
 
 @kernel
 def measure_rows(
-    first_task: int, last_task: int, points: Any, vectors: Any, width: int, sums: Any, sizes: Any
+    first_task: int,
+    last_task: int,
+    addresses: Any,
+    element: Any,
+    width: int,
+    sums: Any,
+    sizes: Any,
 ) -> None:
     """Fill `sizes` from `sums`. A task is two rows of one matrix."""
     _, _, probe_count, stride = sums.shape
@@ -112,16 +123,63 @@ def measure_rows(
     for task in range(first_task, last_task):
         index, top = task // pairs, task % pairs * 2
         bottom = min(top + 1, height - 1)
+        point = advance(pointer(addresses[0, index], sums), top * width)
+        vectors = advance(pointer(addresses[1, index], element), top * width)
         upper_squares = lower_squares = 0.0
         for probe in range(0, probe_count, 4):
             dots[:] = 0.0
-            for operand in range(2):
-                matrix = pointer(points[index] if operand else vectors[index], sums)
-                other = advance(start(sums), ((2 * index + operand) * probe_count + probe) * stride)
-                upper, lower = advance(matrix, top * width), advance(matrix, bottom * width)
-                _add_dots(upper, lower, width, other, stride, advance(start(dots), 8 * operand))
+            first = advance(start(sums), (2 * index * probe_count + probe) * stride)
+            second, gap = advance(first, probe_count * stride), (bottom - top) * width
+            _add_dots(vectors, gap, width, first, stride, start(dots))
+            _add_dots(point, gap, width, second, stride, advance(start(dots), 8))
             for slot in range(4):
                 upper_squares += np.float64(dots[slot] - dots[8 + slot]) ** 2
                 lower_squares += np.float64(dots[4 + slot] - dots[12 + slot]) ** 2
         sizes[index, top] = np.sqrt(upper_squares / probe_count)
         sizes[index, bottom] = np.sqrt(lower_squares / probe_count)
+
+
+@kernel
+def _dot_band(rows: Any, depth: int, length: int, probes: Any, sign: float, dots: Any) -> None:
+    """Write each of some rows' products with each probe, times a sign, to `dots`."""
+    probe_count, stride = probes.shape
+    eight = advance(start(dots), probe_count * DEPTH)
+    for probe in range(0, probe_count, 4):
+        for top in range(0, depth, 2):
+            for slot in range(8):
+                eight[slot] = 0.0
+            pair, gap = advance(rows, top * length), length if top + 1 < depth else 0
+            _add_dots(pair, gap, length, advance(start(probes), probe * stride), stride, eight)
+            for slot in range(8):
+                dots[(probe + slot % 4) * DEPTH + top + slot // 4] = sign * eight[slot]
+
+
+@kernel
+def probe_transposed(
+    first_task: int,
+    last_task: int,
+    addresses: Any,
+    element: Any,
+    probes: Any,
+    height: int,
+    width: int,
+    products: Any,
+) -> None:
+    """Add to `products`, of shape (count, spans, probes, rows). A task is one span of columns.
+
+    A column is stored whole, so its sums are at once complete, and one pass is enough.
+    """
+    _, spans, probe_count, stride = products.shape
+    dots, bands = np.empty(probe_count * DEPTH + 8, products.dtype), -(-width // DEPTH)
+    for task in range(first_task, last_task):
+        index, span = task // spans, task % spans
+        for band in range(span * bands // spans, (span + 1) * bands // spans):
+            point = advance(pointer(addresses[0, index], products), band * DEPTH * height)
+            vectors = advance(pointer(addresses[1, index], element), band * DEPTH * height)
+            depth = min(DEPTH, width - band * DEPTH)
+            shared = depth, height, start(dots), DEPTH, products[index, span], (0, stride)
+            _dot_band(point, depth, height, probes, 1.0, dots)
+            _add_band(vectors, *shared)
+            _dot_band(vectors, depth, height, probes, -1.0, dots)
+            _add_band(point, *shared)
+    dots[0] = 0

@@ -6,6 +6,7 @@ import numpy as np
 
 from geobis.kernels.cpu.simd import (
     advance,
+    inlined,
     kernel,
     lanes,
     load_strip,
@@ -111,6 +112,29 @@ def peaks(first_task: int, last_task: int, table: Any, magnitude: Any, found: An
             for entry in range(min(RUN, entries - begin)):
                 largest = max(largest, found.dtype.type(run[entry] & magnitude))
             found[task] = largest
+
+
+@kernel
+def adopt(first_task: int, last_task: int, addresses: Any, entries: int, changed: Any) -> None:
+    """Compare runs of float32 masters with their bfloat16 halves, bit for bit, and mend them."""
+    words, halves, runs = np.empty(0, np.uint32), np.empty(0, np.uint16), changed.shape[1]
+    for task in range(first_task, last_task):
+        index, begin = task // runs, task % runs * RUN
+        master = advance(pointer(addresses[0, index], words), begin)
+        half, length = advance(pointer(addresses[1, index], halves), begin), entries - begin
+        differences = np.uint16(0)
+        for entry in range(min(RUN, length)):
+            differences = np.uint16(differences | _rounded(master[entry]) ^ half[entry])
+        changed[index, task % runs] = differences != 0
+        for entry in range(min(RUN, length) if differences else 0):
+            if _rounded(master[entry]) != half[entry]:
+                master[entry] = np.uint32(half[entry]) << 16
+
+
+@inlined
+def _rounded(word: Any) -> Any:
+    """The upper half of a float32's bits, rounded to the nearest, and to even on a tie."""
+    return np.uint16(np.uint32(word + np.uint32(0x7FFF) + (word >> 16 & 1)) >> 16)
 
 
 @kernel

@@ -80,7 +80,22 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _suffix(vector: Vector) -> str:
-    return f"v{vector.lanes}f{vector.dtype.bitwidth}"
+    letter = "f" if isinstance(vector.dtype, types.Float) else "i"
+    return f"v{vector.lanes}{letter}{vector.dtype.bitwidth}"
+
+
+def _vectors(base: Any, size: int) -> tuple[Vector, Vector]:
+    """A vector in registers, and in memory at `base`, where uint16 stands for bfloat16."""
+    if base.dtype == types.uint16:
+        return Vector(types.float32, size), Vector(types.uint16, size // 2)
+    return Vector(base.dtype, size), Vector(base.dtype, size)
+
+
+def _as_float(context: Any, builder: Any, vector: Vector, loaded: Any) -> Any:
+    if loaded.type == (wanted := context.get_value_type(vector)):
+        return loaded
+    words = ir.VectorType(_INDEX, vector.lanes)
+    return builder.bitcast(builder.shl(builder.zext(loaded, words), words(16)), wanted)
 
 
 def _call(builder: Any, name: str, result: Any, arguments: list[Any], **flags: Any) -> Any:
@@ -115,7 +130,7 @@ def _load_until(context: Any, builder: Any, vector: Vector, base: Any, index: An
     mask = _first_lanes(builder, builder.sub(end, index), vector.lanes)
     zero = context.get_value_type(vector)(None)
     name = f"llvm.masked.load.{_suffix(vector)}.p0"
-    return _call(builder, name, zero.type, [source, _INDEX(4), mask, zero])
+    return _call(builder, name, zero.type, [source, _INDEX(2), mask, zero])
 
 
 def _store_until(
@@ -162,33 +177,35 @@ def advance(_: Any, base: Any, count: Any) -> Any:
 def _operations(size: int) -> tuple[Any, Any, Any, Any]:
     @intrinsic
     def lanes(_: Any, base: Any) -> Any:
-        count = Vector(base.dtype, size).lanes
+        count = _vectors(base, size)[0].lanes
         return types.intp(base), lambda context, *_: context.get_constant(types.intp, count)
 
     @intrinsic
     def splat(_: Any, base: Any, value: Any) -> Any:
-        vector = Vector(base.dtype, size)
+        vector, _ = _vectors(base, size)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             return _broadcast(builder, values[1], vector.lanes)
 
-        return vector(base, base.dtype), emit
+        return vector(base, vector.dtype), emit
 
     @intrinsic
     def load(_: Any, base: Any, index: Any) -> Any:
-        vector = Vector(base.dtype, size)
+        vector, stored = _vectors(base, size)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return builder.load(_locate(context, builder, vector, *values), align=4)
+            loaded = builder.load(_locate(context, builder, stored, *values), align=2)
+            return _as_float(context, builder, vector, loaded)
 
         return vector(base, types.intp), emit
 
     @intrinsic
     def load_until(_: Any, base: Any, index: Any, end: Any) -> Any:
-        vector = Vector(base.dtype, size)
+        vector, stored = _vectors(base, size)
 
         def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-            return _load_until(context, builder, vector, *values)
+            loaded = _load_until(context, builder, stored, *values)
+            return _as_float(context, builder, vector, loaded)
 
         return vector(base, types.intp, types.intp), emit
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.gpu import cells, givens, rows, sampling
-from geobis.kernels.matrices import is_plain
-from geobis.kernels.operands import CellStep
+from geobis.kernels.gpu import cells, givens, probes, rows, sampling
+from geobis.kernels.matrices import Matrices, is_plain
+from geobis.kernels.operands import LARGEST_SMALL_CELL, CellStep
 
 ASYNCHRONOUS = True
 
@@ -24,21 +24,23 @@ def _on_its_device(launcher: Callable[Arguments, Result]) -> Callable[Arguments,
 
     @wraps(launcher)
     def launch(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-        with torch.cuda.device_of(next(part for part in arguments if isinstance(part, Tensor))):
+        first = next(part for part in arguments if isinstance(part, Tensor | Matrices))
+        with torch.cuda.device_of(first if isinstance(first, Tensor) else first.like):
             return launcher(*arguments, **keywords)
 
     return launch
 
 
 transpose = reference.transpose
-row_products = reference.row_products
 divide_rows = reference.divide_rows
 scale_rows = reference.scale_rows
 mix = reference.mix
 mix_in_frame = reference.mix_in_frame
 frame_sizes = reference.frame_sizes
 move_rows = reference.move_rows
-probe_generators = reference.probe_generators
+probe_generators = _on_its_device(probes.probe_generators)
+row_products = _on_its_device(rows.row_products)
+adopt = _on_its_device(rows.adopt)
 row_sizes = _on_its_device(rows.row_sizes)
 pair_scores = _on_its_device(givens.pair_scores)
 proxy_scores = _on_its_device(givens.proxy_scores)
@@ -58,7 +60,7 @@ def peaks(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def turn_cells(step: CellStep) -> None:
-    if step.retraction != "cayley" or step.cell_size > cells.LARGEST_CELL:
+    if step.retraction != "cayley" or step.cell_size > LARGEST_SMALL_CELL:
         reference.turn_cells(step)
         return
     with torch.cuda.device_of(step.points.like):
@@ -67,5 +69,5 @@ def turn_cells(step: CellStep) -> None:
 
 @_on_its_device
 def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
-    small = vectors.shape[1] <= cell_count * cells.LARGEST_CELL
+    small = vectors.shape[1] <= cell_count * cells.LARGEST_SIGNED_CELL
     return (cells if small else reference).sign_cells(vectors, order, cell_count)

@@ -5,6 +5,7 @@ split by columns. Partial sums are added in a fixed order: atomics would let rep
 Nothing is autotuned, since a rerun would repeat an in-place update.
 """
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -12,28 +13,46 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from geobis.kernels.matrices import Matrices
+from geobis.kernels import signs
+from geobis.kernels.gpu.parts import locate, parts_of, tile
+from geobis.kernels.matrices import Matrices, stored_alike
 from geobis.kernels.operands import GENERATOR_CAP, Blend, CellStep
-from geobis.kernels.signs import QUINTICS
+from geobis.kernels.pairs import cell_slots
+from geobis.kernels.reference import generators
 
-LARGEST_CELL = 64
-# Columns in one tile, and in one program.
-TILE = 64
+# The sign of a larger cell needs more shared memory than a program has.
+LARGEST_SIGNED_CELL = 64
+# Columns in one program.
 SPAN = 512
-# A third stage of prefetching would overrun the 99 KiB of shared memory of smaller GPUs.
-STAGES = 2
+
+
+def launch_options(size: int) -> dict[str, int]:
+    """For cells of this size. They keep within the 99 KiB of shared memory of smaller GPUs."""
+    return {"num_warps": max(4, size // 8), "num_stages": 2 if size <= 64 else 1}
+
+
+def tile_width(size: int) -> int:
+    """The columns that a program takes at once."""
+    return 64 if size <= 64 else 32
 
 
 @triton.jit
 def _cell_rows(
     order: tl.tensor, height: tl.tensor, cells: tl.tensor, SIZE: tl.constexpr
 ) -> tl.tuple:
-    """This program's rows, counted across the batch, and which of the SIZE slots are real."""
-    task = tl.program_id(0).to(tl.int64)
-    first, cell = task // cells * height, task % cells
+    """This program's matrix, its rows there, and which of the SIZE slots are real."""
+    matrix, cell = tl.program_id(0) // cells, (tl.program_id(0) % cells).to(tl.int64)
     slots = cell * height // cells + tl.arange(0, SIZE)
     real = slots < (cell + 1) * height // cells
-    return first + tl.load(order + first + slots, mask=real, other=0), real
+    return matrix, tl.load(order + matrix.to(tl.int64) * height + slots, mask=real, other=0), real
+
+
+@triton.jit
+def _own(number: tl.tensor, matrix: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
+    """A number that is given for all matrices, or for `EACH`."""
+    if EACH:
+        number = tl.load(number + matrix)
+    return number
 
 
 @triton.jit
@@ -44,39 +63,43 @@ def _square(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def products(
-    point: tl.tensor,
-    momentum: tl.tensor,
-    gradient: tl.tensor,
+    gradients: tl.tuple,
+    momenta: tl.tuple,
+    points: tl.tuple,
     order: tl.tensor,
     partial: tl.tensor,
     healthy: tl.tensor,
-    follow_old: tl.tensor,
-    follow_new: tl.tensor,
-    store_old: tl.tensor,
-    store_new: tl.tensor,
+    weights: tl.tuple,
     height: tl.tensor,
     width: tl.tensor,
     cells: tl.tensor,
-    MOMENTUM: tl.constexpr,
+    EACH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
     """Mix one span of a cell's momentum and gradient, and multiply with that of the point."""
-    if tl.load(healthy) == 0:
-        return
-    rows, real = _cell_rows(order, height, cells, SIZE)
-    matrix, total = tl.program_id(0) // cells, tl.zeros((SIZE, SIZE), tl.float32)
-    for left in range(0, SPAN, TILE):
-        columns = tl.program_id(1) * SPAN + left + tl.arange(0, TILE)
-        places = rows[:, None] * width + columns[None, :]
+    if healthy is not None:  # noqa: SIM102 (Triton settles the first as it compiles.)
+        if tl.load(healthy) == 0:
+            return
+    matrix, rows, real = _cell_rows(order, height, cells, SIZE)
+    count, total = tl.num_programs(0) // cells, tl.zeros((SIZE, SIZE), tl.float32)
+    gradient = locate(gradients, matrix, count, height * width)
+    point = locate(points, matrix, count, height * width)
+    if momenta is not None:
+        momentum = locate(momenta, matrix, count, height * width)
+    begin = tl.program_id(1) * SPAN
+    for left in range(begin, tl.minimum(begin + SPAN, width), TILE):
+        columns = left + tl.arange(0, TILE)
+        places = tile(rows, columns, height, width, TRANSPOSED)
         inside = real[:, None] & (columns[None, :] < width)
-        new = tl.load(gradient + places, mask=inside, other=0.0)
-        followed = tl.load(follow_new + matrix) * new
-        if MOMENTUM:
+        new = tl.load(gradient + places, mask=inside, other=0.0).to(tl.float32)
+        followed = _own(weights[1], matrix, EACH) * new
+        if momenta is not None:
             old = tl.load(momentum + places, mask=inside, other=0.0)
-            followed += tl.load(follow_old + matrix) * old
-            stored = tl.load(store_old + matrix) * old + tl.load(store_new + matrix) * new
+            followed += _own(weights[0], matrix, EACH) * old
+            stored = _own(weights[2], matrix, EACH) * old + _own(weights[3], matrix, EACH) * new
             tl.store(momentum + places, stored, mask=inside)
         entries = tl.load(point + places, mask=inside, other=0.0)
         total = tl.dot(followed, tl.trans(entries), total, input_precision="ieee")
@@ -112,7 +135,8 @@ def whiten(gram: tl.tensor, quintics: tl.tensor, SIZE: tl.constexpr, STEPS: tl.c
 
 @triton.jit
 def cayley(
-    product: tl.tensor,
+    partial: tl.tensor,
+    increment: tl.tensor,
     order: tl.tensor,
     scales: tl.tensor,
     step_sizes: tl.tensor,
@@ -120,19 +144,24 @@ def cayley(
     cap: tl.tensor,
     height: tl.tensor,
     cells: tl.tensor,
+    spans: tl.tensor,
+    EACH: tl.constexpr,
     SIZE: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """Replace a cell's products by R − I, inverting by Gauss–Jordan in float64 registers.
+    """Add up a cell's products, and write R − I, inverting by Gauss–Jordan in float64 registers.
 
     If there are any `STEPS`, that many quintics take the generator to its sign first.
     """
-    rows, real = _cell_rows(order, height, cells, SIZE)
-    places = _square(tl.program_id(0), SIZE)
-    forward = tl.load(product + places).to(tl.float64)
-    squares = tl.load(scales + rows, mask=real, other=1.0).to(tl.float64)
-    squares *= squares
-    generator = (forward - tl.trans(forward)) / tl.sqrt(squares[:, None] + squares[None, :])
+    matrix, rows, real = _cell_rows(order, height, cells, SIZE)
+    slots, generator = tl.arange(0, SIZE), tl.zeros((SIZE, SIZE), tl.float32)
+    for span in range(spans):
+        corner = partial + (tl.program_id(0).to(tl.int64) * spans + span) * SIZE * SIZE
+        forward = tl.load(corner + slots[:, None] * SIZE + slots[None, :])
+        generator += forward - tl.load(corner + slots[:, None] + slots[None, :] * SIZE)
+    squares = tl.load(scales + matrix.to(tl.int64) * height + rows, mask=real, other=1.0)
+    squares = squares.to(tl.float64) * squares.to(tl.float64)
+    generator = generator.to(tl.float64) / tl.sqrt(squares[:, None] + squares[None, :])
     norm = tl.sqrt(tl.sum(generator * generator))
     if STEPS:
         unit = (generator / tl.where(norm > 0, norm, 1.0)).to(tl.float32)
@@ -140,8 +169,7 @@ def cayley(
         unit = tl.dot(_whitening(gram, quintics, SIZE, STEPS), unit, input_precision="ieee")
         generator = (0.5 * (unit - tl.trans(unit))).to(tl.float64)
         norm = tl.sqrt(tl.sum(generator * generator))
-    step_size = tl.load(step_sizes + tl.program_id(0) // cells)
-    slots = tl.arange(0, SIZE)
+    step_size = _own(step_sizes, matrix, EACH)
     identity = (slots[:, None] == slots[None, :]).to(tl.float64)
     system = identity + generator * (0.5 * step_size / tl.maximum(norm * step_size / cap, 1.0))
     for pivot in range(SIZE):
@@ -152,89 +180,121 @@ def cayley(
         row = tl.where(chosen, 1.0, row) / value
         others = tl.where(chosen[None, :], 0.0, system) - column[:, None] * row[None, :]
         system = tl.where(chosen[:, None], row[None, :], others)
-    tl.store(product + places, (2.0 * (system - identity)).to(tl.float32))
+    tl.store(
+        increment + _square(tl.program_id(0), SIZE), (2.0 * (system - identity)).to(tl.float32)
+    )
 
 
 @triton.jit
 def update(
-    point: tl.tensor,
+    stacks: tl.tuple,
     increment: tl.tensor,
     order: tl.tensor,
     healthy: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     cells: tl.tensor,
+    TRANSPOSED: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
-    """X ← X + (R − I)X on one span of a cell."""
-    if tl.load(healthy) == 0:
-        return
-    rows, real = _cell_rows(order, height, cells, SIZE)
+    """X ← X + (R − I)X on one span of a cell, in one of the stacks."""
+    if healthy is not None:  # noqa: SIM102
+        if tl.load(healthy) == 0:
+            return
+    matrix, rows, real = _cell_rows(order, height, cells, SIZE)
+    count, begin = tl.num_programs(0) // cells, tl.program_id(1) * SPAN
+    turned = locate(stacks[0], matrix, count, height * width)
+    for index in tl.static_range(1, len(stacks)):
+        if tl.program_id(2) == index:
+            turned = locate(stacks[index], matrix, count, height * width)
     factors = tl.load(increment + _square(tl.program_id(0), SIZE))
-    for left in range(0, SPAN, TILE):
-        columns = tl.program_id(1) * SPAN + left + tl.arange(0, TILE)
-        places = rows[:, None] * width + columns[None, :]
+    for left in range(begin, tl.minimum(begin + SPAN, width), TILE):
+        columns = left + tl.arange(0, TILE)
+        places = tile(rows, columns, height, width, TRANSPOSED)
         inside = real[:, None] & (columns[None, :] < width)
-        entries = tl.load(point + places, mask=inside, other=0.0)
+        entries = tl.load(turned + places, mask=inside, other=0.0)
         # Written as a subtraction, so that the compiler does not start the sum from X, where
         # each small term would lose its low bits.
         change = tl.dot(-factors, entries, input_precision="ieee")
-        tl.store(point + places, entries - change, mask=inside)
+        tl.store(turned + places, entries - change, mask=inside)
 
 
 @cache
 def _quintics(device: torch.device) -> Tensor:
-    return torch.tensor(QUINTICS, dtype=torch.float32, device=device)
+    return torch.tensor(signs.QUINTICS, dtype=torch.float32, device=device)
 
 
 class _Launcher:
-    """Launches the two passes over the cells of one stack."""
+    """Launches the two passes over the cells of stacks that are stored like `points`."""
 
-    def __init__(self, point: Tensor, order: Tensor, cells: int, healthy: Tensor | None) -> None:
-        (count, height, width), self.point, self.order = point.shape, point, order.contiguous()
-        self.size = max(16, triton.next_power_of_2(triton.cdiv(height, cells)))
-        self.grid, self.sizes = (count * cells, triton.cdiv(width, SPAN)), (height, width, cells)
-        self.healthy = point.new_ones((), dtype=torch.bool) if healthy is None else healthy
+    def __init__(self, points: Matrices, order: Tensor, cells: int, healthy: Tensor | None) -> None:
+        self.points, self.order, self.healthy = points, order.contiguous(), healthy
+        self.size = max(16, triton.next_power_of_2(triton.cdiv(points.rows, cells)))
+        self.grid = points.count * cells, triton.cdiv(points.columns, SPAN)
+        self.sizes, self.options = (*points.shape[1:], cells), launch_options(self.size)
+        self.constants = points.transposed, self.size, tile_width(self.size), SPAN
 
     def products(self, blend: Blend) -> Tensor:
-        partial = self.point.new_empty(*self.grid, self.size, self.size)
-        gradient, momentum = blend.gradient.joined(), (blend.momentum or blend.gradient).joined()
-        weights = [
-            weight if isinstance(weight, Tensor) else gradient.new_full((len(gradient),), weight)
-            for weight in (*blend.followed, *blend.stored)
+        """A partial sum for each cell and span."""
+        like, weights = self.points.like, [*blend.followed, *blend.stored]
+        if each := any(isinstance(weight, Tensor) for weight in weights):
+            shape = self.order.shape[:1]
+            weights = [w if isinstance(w, Tensor) else like.new_full(shape, w) for w in weights]
+        partial = like.new_empty(*self.grid, self.size, self.size)
+        stacks = [
+            stack and parts_of(stack) for stack in (blend.gradient, blend.momentum, self.points)
         ]
-        operands = self.point, momentum, gradient, self.order, partial, self.healthy, *weights
-        constants = blend.momentum is not None, self.size, TILE, SPAN
-        products[self.grid](*operands, *self.sizes, *constants, num_stages=STAGES)
-        return partial.sum(1)
+        operands = *stacks, self.order, partial, self.healthy, tuple(weights), *self.sizes, each
+        products[self.grid](*operands, *self.constants, **self.options)
+        return partial
 
-    def update(self, stack: Tensor, increments: Tensor) -> None:
-        operands = stack, increments, self.order, self.healthy
-        update[self.grid](*operands, *self.sizes, self.size, TILE, SPAN, num_stages=STAGES)
+    def update(self, stacks: Sequence[Matrices], increments: Tensor) -> None:
+        operands = tuple(map(parts_of, stacks)), increments, self.order, self.healthy, *self.sizes
+        update[*self.grid, len(stacks)](*operands, *self.constants, **self.options)
+
+
+def _signs_as_products(partial: Tensor, step: CellStep) -> Tensor:
+    """Products whose generators, under scales of 1, are the signs of those of `partial`."""
+    slots, _ = cell_slots(step.points.rows, step.cells, partial.device)
+    scales, size = step.scales.gather(1, step.order)[:, slots].flatten(0, 1), step.cell_size
+    product = partial.sum(1, keepdim=True)
+    real = product[:, 0, :size, :size]
+    real.copy_(signs.skew_sign(generators(real, scales)) * 0.5**0.5)
+    return product
 
 
 def turn_cells(step: CellStep) -> None:
-    """Launch the kernels for one stack of matrices."""
-    point = step.points.joined()
-    launcher = _Launcher(point, step.order, step.cells, step.blend.healthy)
-    step_sizes = point.new_full((len(point),), step.step_size, dtype=torch.float64) * step.weight
-    product = launcher.products(step.blend)
-    operands = launcher.order, step.scales.contiguous(), step_sizes, _quintics(point.device)
-    sizes = GENERATOR_CAP, step.points.rows, step.cells, launcher.size, step.signed * len(QUINTICS)
-    cayley[launcher.grid[:1]](product, *operands, *sizes, num_stages=STAGES)
-    for matrices in (step.points, *step.blend.carried):
-        launcher.update(matrices.joined(), product)
+    """Three launches, for any number of matrices."""
+    stored_alike(*step.operands)
+    points, scales, size = step.points, step.scales.contiguous(), step.cell_size
+    launcher = _Launcher(points, step.order, step.cells, step.blend.healthy)
+    partial = launcher.products(step.blend)
+    if step.seam:
+        partial = partial.sum(1, keepdim=True)
+        real = partial[:, 0, :size, :size].unflatten(0, (points.count, step.cells))
+        real.copy_(step.seam(real))
+    quintics = len(signs.QUINTICS) if step.signed else 0
+    if quintics and size > LARGEST_SIGNED_CELL:
+        partial, scales, quintics = _signs_as_products(partial, step), torch.ones_like(scales), 0
+    step_sizes = step.step_size * step.weight
+    if each := isinstance(step_sizes, Tensor):
+        step_sizes = step_sizes.expand(points.count).contiguous()
+    increments = torch.empty_like(partial[:, 0], memory_format=torch.contiguous_format)
+    operands = partial, increments, launcher.order, scales, step_sizes, _quintics(scales.device)
+    sizes = points.rows, step.cells, partial.shape[1], each, launcher.size, quintics
+    cayley[launcher.grid[:1]](*operands, GENERATOR_CAP, *sizes, **launcher.options)
+    launcher.update([points, *step.blend.carried], increments)
 
 
 def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
     """The same three passes, with the cell's own rows for both operands."""
     # With entries of at most 1, no Gram matrix overflows.
     vectors /= vectors.abs().amax((1, 2), keepdim=True).clamp_(min=1e-37)
-    launcher = _Launcher(vectors, order, cell_count, None)
-    grams = launcher.products(Blend(Matrices.of(vectors)))
-    operands = grams, _quintics(vectors.device), launcher.size, len(QUINTICS)
-    whiten[launcher.grid[:1]](*operands, num_stages=STAGES)
-    launcher.update(vectors, grams)
+    launcher = _Launcher(stack := Matrices.of(vectors), order, cell_count, None)
+    grams = launcher.products(Blend(stack)).sum(1)
+    operands = grams, _quintics(vectors.device), launcher.size, len(signs.QUINTICS)
+    whiten[launcher.grid[:1]](*operands, **launcher.options)
+    launcher.update([stack], grams)
     return vectors

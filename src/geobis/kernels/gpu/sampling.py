@@ -12,6 +12,7 @@ from geobis.kernels import reference
 
 BLOCK = 256
 SPAN = 4096
+RANKED_TILE, MOST_RANKED = 64, 2**14
 # Each pass tries this many levels at once, so five of them find the level to one part in 10⁵.
 LEVELS = 32
 PASSES = 5
@@ -41,9 +42,46 @@ def random_bits(key: int, count: int, like: Tensor) -> Tensor:
     return bits
 
 
-def random_orders(keys: Sequence[int], count: int, rows: int, like: Tensor) -> Tensor:
-    bits = torch.cat([random_bits(key, count * rows, like) for key in keys])
-    return bits.view(-1, rows).argsort()
+@triton.jit
+def rank_rows(
+    keys: tl.tuple,
+    turn: tl.tensor,
+    orders: tl.tensor,
+    count: tl.tensor,
+    height: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Put some rows in their places in an order, by counting the rows that drew less."""
+    blocks, upper, lower = tl.cdiv(height, TILE), keys[0], keys[1]
+    matrix, rows = tl.program_id(0) // blocks, tl.program_id(0) % blocks * TILE + tl.arange(0, TILE)
+    for index in tl.static_range(1, len(keys) // 2):
+        if matrix // count == index:
+            upper, lower = keys[2 * index], keys[2 * index + 1]
+    key = (upper.to(tl.uint64) >> 1 << 32) | (lower.to(tl.uint64) >> 1 << 32 >> 32)
+    first = (matrix % count).to(tl.int64) * height
+    if turn is not None:
+        first += tl.load(turn).to(tl.int64) * count * height
+    own, ranks = _random_bits(key, first + rows)[:, None], tl.zeros((TILE, TILE), tl.int32)
+    for begin in range(0, height, TILE):
+        others = (begin + tl.arange(0, TILE))[None, :]
+        bits = _random_bits(key, first + others)
+        earlier = (bits < own) | ((bits == own) & (others < rows[:, None]))
+        ranks += (earlier & (others < height)).to(tl.int32)
+    tl.store(orders + matrix.to(tl.int64) * height + tl.sum(ranks, 1), rows, mask=rows < height)
+
+
+def random_orders(
+    keys: Sequence[int], count: int, rows: int, like: Tensor, turn: Tensor | None = None
+) -> Tensor:
+    """Counting is quadratic, but takes one launch where a sort takes many."""
+    if rows > MOST_RANKED:
+        return reference.random_orders(keys, count, rows, like, turn)
+    # Triton compiles for each pattern of small or round numbers in a tuple. These are neither.
+    halves = tuple(2**40 + 2 * half + 1 for key in keys for half in divmod(key, 2**32))
+    orders = like.new_empty(len(keys) * count, rows, dtype=torch.int64)
+    programs = len(orders) * triton.cdiv(rows, RANKED_TILE)
+    rank_rows[(programs,)](halves, turn, orders, count, rows, RANKED_TILE)
+    return orders
 
 
 @triton.jit

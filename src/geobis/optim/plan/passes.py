@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from geobis.designs.catalogue import DESIGNS
 from geobis.geometry.base import Geometry
 from geobis.geometry.constraints import Constraint
 from geobis.geometry.layout import Layout
+from geobis.kernels.operands import LARGEST_SMALL_CELL
 from geobis.optim.plan.choices import Plan
 from geobis.optim.plan.options import constraint_of
 
@@ -51,6 +54,18 @@ class Pass:
         """The number of blocks in each matrix."""
         return self.plan.split.count_blocks(*self.layout.oriented[1:])
 
+    @cached_property
+    def turns_small_cells(self) -> bool:
+        """Whether it is the default step, whose kernels take the matrices as they are stored."""
+        plan = self.plan
+        small = plan.retraction == "cayley" and plan.cell_size <= LARGEST_SMALL_CELL
+        return small and plan.blocks == "givens" and DESIGNS[plan.design].batched
+
+    def for_state(self, tensor: Tensor) -> Tensor:
+        """Zeros for a momentum or a master, stored so that this pass need not copy them."""
+        as_stored = self.layout._replace(transposed=False)
+        return (as_stored if self.turns_small_cells else self.layout).zeros_like(tensor)
+
     def key(self, name: str) -> str:
         """The state's key for something that each pass keeps for itself."""
         return self.part_key(f"{name}_{self.side}" if self.side else name)
@@ -83,6 +98,8 @@ class Ready(NamedTuple):
     gradient: Tensor
     #: It was cast up from half precision, and is off its manifold by that rounding.
     recast: bool
+    #: PyTorch has seen no write to it since this optimizer's last.
+    trusted: bool
 
 
 def shape_of(parameter: Tensor) -> tuple[int, ...] | None:

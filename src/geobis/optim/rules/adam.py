@@ -94,13 +94,15 @@ class AdamRule(Rule):
         rms = self._running_rms(batch, key("gain_rms"), slopes, ages)
         return mean.div_(self._divisors(rms, ages)).mul_(-GAIN_SHARE)
 
-    def _paced(self, pace: Tensor, step: int) -> tuple[Mix, Mix]:
+    def _paced(self, pace: Tensor, step: Any) -> tuple[Mix, Mix]:
         """What is followed, and what is stored. At a pace of 1 both are the usual momentum."""
 
-        def between(slowest: float, usual: float) -> Tensor:
+        def between(slowest: Any, usual: float) -> Tensor:
+            if isinstance(slowest, Tensor):
+                return slowest + pace * (usual - slowest)
             return torch.rsub(pace, slowest, alpha=slowest - usual)
 
-        now, before = self.momentum_weight(step), self.momentum_weight(max(step - 1, 1))
+        now, before = self.momentum_weight(step), self.momentum_weight(step - 1 + (step == 1))
         # A long average lags, and rings in steep directions unless the newest gradient counts more.
         intake = self.sign * self.intake
         newest = intake * (self.decay + now)
@@ -112,15 +114,16 @@ class AdamRule(Rule):
         """How far each matrix's stored momentum moves towards the usual one: less under noise."""
         key = batch.this_pass.part_key("pace")
         pace, step = batch.read(key, 1.0), batch.step
-        if step % PACE_INTERVAL == 0 and not batch.this_pass.side:
+        # A CUDA graph cannot branch, so it measures at every step, and keeps what is due.
+        due = step % PACE_INTERVAL == 0
+        if due is not False and not batch.this_pass.side:
             mean = batch.tangent_sizes(batch.momentum) / self.momentum_weight(step - 1)
             newest = matrix_sizes(sizes)
             signal, fall = ((matrix_sizes(part) / newest).square_() for part in (mean, rms))
-            pace = torch.maximum(
-                signal * (PACE_FACTOR / self.intake), (fall / NOISELESS_FALL) ** 2
-            ).flatten()
-            batch.write(key, pace.nan_to_num_(1.0).clamp_(self.least_pace, 1))
-        return pace.clamp_(max(self.least_pace, 1 / (LONGEST_SHARE * step * self.intake)), 1)
+            fresh = (signal * (PACE_FACTOR / self.intake)).maximum((fall / NOISELESS_FALL) ** 2)
+            fresh = fresh.flatten().nan_to_num_(1.0).clamp_(self.least_pace, 1)
+            batch.write(key, pace := fresh if due is True else fresh.where(due, pace))
+        return pace.clamp_(min=1 / (LONGEST_SHARE * step * self.intake)).clamp_(self.least_pace, 1)
 
     def step_euclidean(
         self,

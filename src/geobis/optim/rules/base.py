@@ -11,13 +11,27 @@ from typing import Any
 from torch import Tensor
 
 from geobis.geometry.base import Direction
+from geobis.kernels import backend
 from geobis.optim.batch import Batch
+from geobis.optim.capture import is_capturing
 from geobis.optim.guard import Clearance
 from geobis.optim.plan.options import check_number, is_on
 from geobis.optim.plan.passes import Pass, State
 
 # A schedule that ends at zero may miss it by a rounding error of its first rate.
 RATE_ROUNDING = 1e-6
+
+
+def _rate(group: Mapping[str, Any]) -> float | Tensor:
+    lr = group["lr"]
+    if isinstance(lr, Tensor) and is_capturing():
+        if not backend(lr).ASYNCHRONOUS:
+            raise ValueError("lr cannot be read in a CUDA graph. Give a float32 tensor on the GPU.")
+        return lr.clamp(min=0).view(())
+    if "initial_lr" in group and -RATE_ROUNDING * group["initial_lr"] < lr < 0:
+        return 0.0
+    check_number("lr", lr)
+    return float(lr)
 
 
 class Rule(ABC):
@@ -30,12 +44,10 @@ class Rule(ABC):
     intake: float
 
     def __init__(self, group: Mapping[str, Any]) -> None:
-        lr = group["lr"]
-        if "initial_lr" in group and -RATE_ROUNDING * group["initial_lr"] < lr < 0:
-            lr = 0.0
-        check_number("lr", lr)
+        #: A float. Inside a CUDA graph a tensor stays one, so that replays follow a schedule.
+        self.lr: Any = _rate(group)
         check_number("weight_decay", group["weight_decay"])
-        self.lr, self.weight_decay = float(lr), float(group["weight_decay"])
+        self.weight_decay = float(group["weight_decay"])
         self.maximize = is_on(group, "maximize")
         #: Every weight of the gradient takes this sign.
         self.sign = -1.0 if self.maximize else 1.0

@@ -73,7 +73,11 @@ class SGDRule(Rule):
             moved = local if healthy is None else local.clone()
             if self.weight_decay:
                 moved.mul_(1 - self.lr * self.weight_decay)
-            local.copy_(gated(healthy, moved.add_(gradient, alpha=-rate), local))
+            if isinstance(rate, Tensor):
+                moved.addcmul_(gradient, rate, value=-1)
+            else:
+                moved.add_(gradient, alpha=-rate)
+            local.copy_(gated(healthy, moved, local))
 
 
 class SGD(ManifoldOptimizer):

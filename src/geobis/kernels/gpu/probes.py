@@ -1,0 +1,123 @@
+"""The products of a generator VXᵀ − XVᵀ with a few probes z, as V(Xᵀz) − X(Vᵀz).
+
+Probes come four at a time, too few for `tl.dot`. `sums` holds Xᵀz and Vᵀz, in the shape
+(count, 2, probes, columns).
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from geobis.kernels import reference
+from geobis.kernels.gpu.parts import locate, parts_of, tile
+from geobis.kernels.matrices import Matrices, stored_alike
+from geobis.kernels.operands import Seam
+
+TILE = 32
+# The second axis of a launch ends here.
+MOST_MATRICES = 65535
+
+
+@triton.jit
+def _weighted_rows(
+    matrix: tl.tensor,
+    columns: tl.tensor,
+    weights: tl.tensor,
+    pitch: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
+    """Four weighted sums of all rows, in these columns. The sets of weights are `pitch` apart."""
+    total = tl.zeros((4, TILE, TILE), tl.float32)
+    for top in range(0, height, TILE):
+        rows = top + tl.arange(0, TILE)
+        places = tile(rows, columns, height, width, TRANSPOSED)
+        inside = (rows[:, None] < height) & (columns[None, :] < width)
+        entries = tl.load(matrix + places, mask=inside, other=0.0).to(tl.float32)
+        four = weights + tl.arange(0, 4)[:, None] * pitch + rows[None, :]
+        total += tl.load(four, mask=rows[None, :] < height, other=0.0)[:, :, None] * entries[None]
+    return tl.sum(total, 1)
+
+
+# The probes move along a sequence, and Triton would compile again for each alignment.
+@triton.jit(do_not_specialize=["probes", "pitch"])
+def sum_rows(
+    points: tl.tuple,
+    vectors: tl.tuple,
+    probes: tl.tensor,
+    sums: tl.tensor,
+    pitch: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """Fill `sums` for one tile of columns of one matrix, and four probes."""
+    count, number = tl.num_programs(1), 4 * tl.num_programs(2)
+    matrix, first = tl.program_id(1), 4 * tl.program_id(2)
+    columns = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    point = locate(points, matrix, count, height * width)
+    vector = locate(vectors, matrix, count, height * width)
+    lines = 2 * matrix.to(tl.int64) * number + first + tl.arange(0, 4)
+    target, inside = sums + lines[:, None] * width + columns[None, :], columns[None, :] < width
+    own = probes + first * pitch
+    along = _weighted_rows(point, columns, own, pitch, height, width, TRANSPOSED, TILE)
+    tl.store(target, along, mask=inside)
+    along = _weighted_rows(vector, columns, own, pitch, height, width, TRANSPOSED, TILE)
+    tl.store(target + number * width, along, mask=inside)
+
+
+@triton.jit(do_not_specialize=["number"])
+def measure_rows(
+    points: tl.tuple,
+    vectors: tl.tuple,
+    sums: tl.tensor,
+    results: tl.tensor,
+    number: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    BY_ROWS: tl.constexpr,
+    SIZES: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """For one tile of rows, write the products with each probe, or their root mean `SIZES`."""
+    matrix, count = tl.program_id(1), tl.num_programs(1)
+    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    point = locate(points, matrix, count, height * width)
+    vector = locate(vectors, matrix, count, height * width)
+    places, squares = matrix.to(tl.int64) * height + rows, tl.zeros((TILE,), tl.float64)
+    for first in range(0, number, 4):
+        own = sums + (2 * matrix.to(tl.int64) * number + first) * width
+        # These are sums over columns, which are the rows of the transpose.
+        products = _weighted_rows(vector, rows, own, width, width, height, BY_ROWS, TILE)
+        own += number * width
+        products -= _weighted_rows(point, rows, own, width, width, height, BY_ROWS, TILE)
+        squares += tl.sum(products.to(tl.float64) * products.to(tl.float64), 0)
+        if not SIZES:
+            slots = places[None, :] * number + first + tl.arange(0, 4)[:, None]
+            tl.store(results + slots, products, mask=rows[None, :] < height)
+    if SIZES:
+        tl.store(results + places, tl.sqrt(squares / number).to(tl.float32), mask=rows < height)
+
+
+def probe_generators(
+    points: Matrices,
+    vectors: Matrices,
+    probes: Tensor,
+    over_rows: Seam | None = None,
+    over_columns: Seam | None = None,
+) -> Tensor:
+    (count, height, width), number = points.shape, len(probes)
+    if count > MOST_MATRICES:
+        return reference.probe_generators(points, vectors, probes, over_rows, over_columns)
+    transposed = stored_alike(points, vectors)
+    stacks, sums = (parts_of(points), parts_of(vectors)), probes.new_empty(count, 2, number, width)
+    grid = triton.cdiv(width, TILE), count, number // 4
+    sum_rows[grid](*stacks, probes, sums, probes.stride(0), height, width, transposed, TILE)
+    sums = over_rows(sums) if over_rows else sums
+    results = sums.new_empty(count, height, number if over_columns else 1)
+    sizes = number, height, width, not transposed, not over_columns, TILE
+    measure_rows[triton.cdiv(height, TILE), count](*stacks, sums, results, *sizes)
+    return reference.row_sizes(over_columns(results)) if over_columns else results[..., 0]

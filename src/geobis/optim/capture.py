@@ -1,0 +1,72 @@
+"""A step inside a CUDA graph. Its replays run no Python, so the device counts them."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from geobis.optim.guard import Active, Clearance, obeys_flag
+from geobis.optim.plan.passes import State
+
+
+def is_capturing() -> bool:
+    """Whether operations are being recorded into a graph, where the host must not wait."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+class Replays:
+    """The steps taken since the first capture, and how many of them the host has counted."""
+
+    def __init__(self) -> None:
+        self._taken: Tensor | None = None
+        self._counted = 0
+        #: The parameters of the last ordinary step, and those of the graphs.
+        self._warm: set[Tensor] = set()
+        self._captured: set[Tensor] = set()
+
+    def begin_capture(self, active: Active) -> Tensor:
+        """How far this step is beyond the host's step counts, if it can be replayed."""
+        for group, members in active:
+            for member in members:
+                cells = all(each.turns_small_cells for each in member.passes)
+                if not (cells and obeys_flag(member, group, active[0][1][0].parameter.device)):
+                    raise RuntimeError(
+                        f"{member.name}: its step cannot be captured in a CUDA graph. That takes "
+                        "unsharded orthogonal or isospectral weights on one GPU, with Cayley "
+                        "cells of at most 128 rows. Capture the forward and backward passes alone."
+                    )
+        stepped = {member.parameter for _, members in active for member in members}
+        if stepped != self._warm or (self._captured and stepped != self._captured):
+            raise RuntimeError(
+                "Take an ordinary optimizer.step() before capturing one in a CUDA graph, so that "
+                "the state exists. It and every graph must give gradients to the same parameters."
+            )
+        assert self._taken is not None
+        self._captured = self._warm
+        return self._taken + (1 - self._counted)
+
+    def count(self, active: Active, clearance: Clearance) -> None:
+        """Note a step, which was captured if the clearance has a count of its own."""
+        healthy = clearance.healthy
+        if self._captured and self._taken is not None:
+            self._taken += 1 if healthy is None else healthy
+        if clearance.elapsed is not None:
+            return
+        self._warm = {member.parameter for _, members in active for member in members}
+        if self._captured and self._taken is not None:
+            self._counted = int(self._taken)
+        elif healthy is not None and (self._taken is None or self._taken.device != healthy.device):
+            # Made during a capture, it would be zeroed by each replay.
+            self._taken = healthy.new_zeros((), dtype=torch.float64)
+
+    def settle(self, states: Mapping[Tensor, State]) -> None:
+        """Add the replays to the step counts that the host keeps."""
+        if self._captured and self._taken is not None:
+            before, self._counted = self._counted, int(self._taken)
+            for parameter in self._captured:
+                if isinstance(states[parameter].get("step"), int):
+                    states[parameter]["step"] += self._counted - before
+
+    def cool(self) -> None:
+        """Some state is gone, so the next step cannot be captured."""
+        self._warm = set()
