@@ -3,12 +3,23 @@
 import argparse
 from pathlib import Path
 
-from benchmarks import convergence, defaults, designs, drift, finetune, mnist, steps, transformer
+from benchmarks import (
+    convergence,
+    defaults,
+    designs,
+    drift,
+    finetune,
+    mnist,
+    models,
+    steps,
+    transformer,
+)
 
 BENCHMARKS = {
     "mnist": mnist.main,
     "budgets": mnist.budgets,
     "steps": steps.main,
+    "models": models.main,
     "defaults": defaults.main,
     "convergence": convergence.main,
     "drift": drift.main,

@@ -87,9 +87,9 @@ def _correction_share(design: str, size: int) -> float:
     optimizer.step()
     correct, spent = Orthogonal.correct, []
 
-    def timed(geometry: Orthogonal, point: torch.Tensor) -> None:
+    def timed(geometry: Orthogonal, *arguments: Any) -> None:
         begin = time.perf_counter()
-        correct(geometry, point)
+        correct(geometry, *arguments)
         spent.append(time.perf_counter() - begin)
 
     with patch.object(Orthogonal, "correct", timed):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 import geobis
 from benchmarks.racing import TUNING_SEEDS
+from benchmarks.timing import milliseconds, stepper
 from examples.language_model import BATCH, HIDDEN, Transformer, schedule, windows_of
 
 # AdamW's default, which every side has on its free weights.
@@ -57,11 +58,18 @@ def adamw(model: Transformer, settings: Settings) -> list[torch.optim.Optimizer]
     return [torch.optim.AdamW([own, {"params": rest}], settings.free_lr, fused=True)]
 
 
-def muon(
-    model: Transformer, settings: Settings, kind: Any = Float32Muon
-) -> list[torch.optim.Optimizer]:
+@cache
+def _muons() -> list[Any]:
+    """PyTorch's Muon as it is, and in float32: whichever is faster here comes first."""
+    steps = {kind: stepper(kind, (192, 768)) for kind in (torch.optim.Muon, Float32Muon)}
+    times = milliseconds(steps, 0.2)
+    print("Muon's step in ms:", {kind.__name__: spent for kind, spent in times.items()})
+    return sorted(times, key=times.__getitem__)
+
+
+def muon(model: Transformer, settings: Settings, place: int = 0) -> list[torch.optim.Optimizer]:
     hidden, rest = _sorted(model)
-    own = kind(hidden, settings.lr, momentum=1 - settings.intake)
+    own = _muons()[place](hidden, settings.lr, momentum=1 - settings.intake)
     return [own, torch.optim.AdamW(rest, settings.free_lr, fused=True)]
 
 

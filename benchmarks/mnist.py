@@ -60,6 +60,7 @@ def sides(data_dir: Path | None) -> list[Side]:
         side('geobis.Adam, `design="dense"`', 1e-3, 1, design="dense"),
         side("geoopt RiemannianAdam", 0.125, 1, optimizer="geoopt", euclidean_lr=1e-3),
         side("geoopt, Euclidean Stiefel", 0.5, 1, optimizer="geoopt-qr", euclidean_lr=1e-3),
+        side("POGO, normalised", 0.4, 3, {"normalize": True}, optimizer="pogo", momentum=0.9),
         side("POGO", 0.4, 1, optimizer="pogo", momentum=0.9),
         side("landing", 0.4, 1, optimizer="landing", momentum=0.9),
         side("RSDM", 1.6, 1, optimizer="rsdm", momentum=0.9),
@@ -102,7 +103,7 @@ def _means_table(standings: dict[str, Standing]) -> str:
 
 def _plot(standings: dict[str, Standing]) -> None:
     _, axes = plt.subplots(figsize=(8, 4), layout="constrained")
-    axes.set_prop_cycle(color=[*plt.color_sequences["tab10"], "black", "gold"])
+    axes.set_prop_cycle(color=[*plt.color_sequences["tab10"], "black", "gold", "navy"])
     for name, standing in standings.items():
         seconds, scores = zip(*standing.middle.curve[1:], strict=True)
         style = {
@@ -125,8 +126,8 @@ def _plot(standings: dict[str, Standing]) -> None:
 def main(data_dir: Path | None) -> None:
     optimizers = [side for side in sides(data_dir) if side.name not in (*SWEEP, SCHEDULED)]
     standings = race("mnist", optimizers, MOST_STEPS)
-    # When a run first crosses the target is largely luck, so the closest pair gets more seeds.
-    close = race("mnist", optimizers[:2], MOST_STEPS, seeds=MORE_SEEDS)
+    # When a run first crosses the target is largely luck, so the closest get more seeds.
+    close = race("mnist", [*optimizers[:2], optimizers[3]], MOST_STEPS, seeds=MORE_SEEDS)
     publish("mnist", _table(standings, OURS, "Against geobis"), _means_table(close))
     _plot(standings)
 

@@ -2,8 +2,6 @@
 
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -15,10 +13,11 @@ import torch
 from torch import nn
 
 import geobis
+from benchmarks.models import model_table
 from benchmarks.page import DOCS, figure, publish, table
+from benchmarks.timing import correction_each, milliseconds, stepper
 
 SIZES = (256, 512, 1024, 2048, 4096)
-Step = Callable[[], object]
 
 
 def _geoopt(kind: Any, canonical: bool, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -26,56 +25,6 @@ def _geoopt(kind: Any, canonical: bool, weights: list[nn.Parameter]) -> torch.op
     return kind(
         [geoopt.ManifoldParameter(weight.data, manifold=manifold) for weight in weights], lr=1e-3
     )
-
-
-def stepper(build: Any, shape: tuple[int, ...], copies: int = 1, device: str = "cpu") -> Step:
-    """The step of a fresh optimizer, on random orthonormal weights with random gradients."""
-    weights = []
-    for _ in range(copies):
-        start = torch.linalg.qr(torch.randn(*shape[:-2], max(shape[-2:]), min(shape[-2:]))).Q
-        weights.append(
-            nn.Parameter((start if start.shape == shape else start.mT).contiguous().to(device))
-        )
-    optimizer = build(weights)
-    for weight in optimizer.param_groups[0]["params"]:
-        weight.grad = torch.randn(shape, device=device) / weight.numel() ** 0.5
-    return optimizer.step
-
-
-def milliseconds(
-    steps: dict[str, Step], seconds: float = 0.4, device: str = "cpu"
-) -> dict[str, float]:
-    """Each step's mean time in a burst, as the median of three bursts taken in turns.
-
-    Means include what is done only now and then, such as the correction of drift.
-    """
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for step in steps.values():
-        step()
-    for _ in range(3):
-        for name, step in steps.items():
-            wait()
-            begin, count = time.perf_counter(), 0
-            while not count or time.perf_counter() - begin < seconds:
-                step()
-                count += 1
-            wait()
-            times[name].append(1e3 * (time.perf_counter() - begin) / count)
-    return {name: median(bursts) for name, bursts in times.items()}
-
-
-def correction_each(step: Any, device: str) -> float:
-    """A geobis step that corrects the drift, in milliseconds, over the steps between two such."""
-    optimizer = step.__self__
-    (plan,) = optimizer.param_groups[0]["plans"][0]
-    (state,) = optimizer.state.values()
-    state["step"] = plan["correction_interval"] - 1
-    begin = time.perf_counter()
-    step()
-    if device == "cuda":
-        torch.cuda.synchronize()
-    return 1e3 * (time.perf_counter() - begin) / plan["correction_interval"]
 
 
 def by_size(device: str) -> dict[str, list[float]]:
@@ -173,27 +122,6 @@ def _dense_table() -> str:
     )
 
 
-def _shapes_table() -> str:
-    rows = []
-    for label, shape, copies, manifold in [
-        ("2048×512", (2048, 512), 1, "orthogonal"),
-        ("512×2048", (512, 2048), 1, "orthogonal"),
-        ("1024×1024, isospectral", (1024, 1024), 1, "isospectral"),
-        ("32 parameters of 256×256", (256, 256), 32, "orthogonal"),
-        ("32 parameters of 64×64", (64, 64), 32, "orthogonal"),
-    ]:
-        builders = (
-            partial(geobis.Adam, manifold=manifold),
-            partial(torch.optim.Adam, fused=True),
-            torch.optim.Adam,
-        )
-        times = milliseconds(
-            {str(i): stepper(build, shape, copies) for i, build in enumerate(builders)}, 0.8
-        )
-        rows.append([label, *map(figure, times.values())])
-    return table(["Default step (ms)", "geobis.Adam", "fused Adam", "default Adam"], rows)
-
-
 def _tables_table() -> str:
     rows = []
     for manifold in ("sphere", "lorentz", "poincare"):
@@ -271,7 +199,6 @@ def main(data_dir: Path | None) -> None:
         _size_table(curves),
         _sampled_table("cpu"),
         _dense_table(),
-        _shapes_table(),
         _tables_table(),
         _start_up_table(),
     )
@@ -290,4 +217,5 @@ def main(data_dir: Path | None) -> None:
 def on_gpu(data_dir: Path | None) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("The gpu benchmark needs a CUDA device.")
-    publish("gpu", _size_table(by_size("cuda")), _sampled_table("cuda"), device="cuda")
+    tables = _size_table(by_size("cuda")), model_table("cuda"), _sampled_table("cuda")
+    publish("gpu", *tables, device="cuda")

@@ -13,7 +13,7 @@ import geobis
 from benchmarks.language import FIXED_NORM, Build, Settings, Training, adamw, in_turns, muon, ours
 from benchmarks.page import DOCS, figure, publish, table
 from benchmarks.racing import RACE_SEEDS, TUNING_SEEDS, climb, ladder
-from benchmarks.steps import milliseconds
+from benchmarks.timing import milliseconds
 from examples.language_model import Transformer
 
 WIDTH, STEPS = 192, 400
@@ -174,12 +174,10 @@ def step_times(data_dir: Path | None) -> None:
     rows: dict[str, list[str]] = {}
     for width in (WIDTH, 1024):
         # Where bfloat16 is emulated, one step at the larger width takes many minutes.
-        shipped = (
-            {"Muon in bfloat16": partial(muon, kind=torch.optim.Muon)} if width == WIDTH else {}
-        )
+        slower = {"Muon in its slower type": partial(muon, place=1)} if width == WIDTH else {}
         optimizers = {
             name: _hidden_optimizer(build, DEFAULTS._replace(lr=1e-3), width)
-            for name, build in (builds | shipped).items()
+            for name, build in (builds | slower).items()
         }
         times = milliseconds({name: optimizer.step for name, optimizer in optimizers.items()}, 1.0)
         for name, optimizer in optimizers.items():

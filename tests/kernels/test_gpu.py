@@ -258,7 +258,7 @@ class TestGraphs:
         use_gpu_kernels(monkeypatch)
         weights, stepper = many(1, (8, 8))
         stepper.reset(weights[0])
-        with pytest.raises(RuntimeError, match="Take an ordinary optimizer.step"):
+        with pytest.raises(RuntimeError, match="Take an ordinary"):
             captured(stepper)
 
 

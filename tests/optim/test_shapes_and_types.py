@@ -2,7 +2,6 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import geobis

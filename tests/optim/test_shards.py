@@ -64,7 +64,8 @@ def check_a_step_sends_under_a_quarter_of_an_all_gather(mesh):
             optimizer.state[weight]["step"] = 8
         gather = bytes_sent(lambda weights=weights: [each.full_tensor() for each in weights])
         assert gather >= (mesh.size() - 1) * sum(start.nbytes for start in starts)
-        assert 0 < (share := bytes_sent(optimizer.step) / gather) < 0.25, share
+        share = bytes_sent(optimizer.step) / gather
+        assert 0 < share < 0.25
         assert all(s["momentum"].placements == (Shard(0),) for s in optimizer.state.values())
         print(f"{mesh.size()} processes, {manifold}: {share:.3f} of an all-gather")
 

@@ -22,7 +22,7 @@ from geobis.optim.state import follow
 # passes over it, and the Python around it is still a small part of its step.
 BATCH_ENTRIES = 2**21
 # The default step copies nothing, and gains more from less Python than it loses in the cache.
-UNCOPIED_ENTRIES = 2**23
+UNCOPIED_ENTRIES = 2**25
 # Where launches or collectives count for more. A GPU launch has each address as an argument.
 LARGE_BATCH_ENTRIES, LARGE_BATCH_MEMBERS = 2**27, 64
 

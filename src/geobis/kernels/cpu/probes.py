@@ -19,6 +19,8 @@ from geobis.kernels.cpu.simd import (
     load_strip_until,
     load_until,
     pointer,
+    prefetch,
+    prefetch_strip,
     splat,
     splat_strip,
     start,
@@ -40,6 +42,7 @@ def _add_rows(
     whole = column + strip_lanes(rows) <= width
     for i in range(depth):
         row = advance(rows, i * width)
+        prefetch_strip(row, DEPTH * width + column)
         strip = load_strip(row, column) if whole else load_strip_until(row, column, width)
         a += splat_strip(rows, probes[i]) * strip
         b += splat_strip(rows, probes[pitch + i]) * strip
@@ -94,6 +97,8 @@ def _add_dots(upper: Any, gap: int, width: int, sums: Any, stride: int, target: 
     lower = advance(upper, gap)
     a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = splat(sums, 0.0)
     for column in range(0, width, lanes(sums)):
+        prefetch(lower, gap + column)
+        prefetch(lower, 2 * gap + column)
         if column + lanes(sums) <= width:
             a, b = load(upper, column), load(lower, column)
         else:
