@@ -8,7 +8,7 @@ import torch
 
 import geobis
 from benchmarks.page import figure, publish, table
-from benchmarks.steps import milliseconds
+from benchmarks.timing import milliseconds
 
 DRAWS = 600
 COUNTS = (10**4, 10**5, 10**6, 10**7)

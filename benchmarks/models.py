@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -42,21 +43,27 @@ KERNELS = {
     "multiply": ("Cells of columns: products", 4, 2 * CELL_SIZE + 6),
     "update": ("Cells of columns: rotation", 4, 4 * CELL_SIZE),
 }
-FUSED = partial(torch.optim.Adam, fused=True)
+PEERS = partial(torch.optim.Adam, fused=True), torch.optim.Adam
+
+
+def _model_rows(cases: Sequence[tuple[Any, ...]], device: str) -> Iterator[list[str]]:
+    """Of cases that are timed in turns."""
+    steps = {
+        (label, side): stepper(build, *shapes, dtype=dtype, device=device)
+        for label, shapes, manifold, dtype in cases
+        for side, build in enumerate((partial(geobis.Adam, manifold=manifold), *PEERS))
+    }
+    times = milliseconds(steps, 0.8, device)
+    for label, shapes, *_ in cases:
+        ours, *others = (times[label, side] for side in range(3))
+        # The bursts are too short to meet a correction at this size.
+        ours += correction_each(steps[label, 0], device) if shapes is GPT2 else 0
+        yield [label, *map(figure, (ours, *others)), *(figure(ours / o) + "×" for o in others)]
 
 
 def model_table(device: str) -> str:
-    rows = []
-    for label, shapes, manifold, dtype in [
-        *((*each, "orthogonal", torch.float32) for each in SHAPES),
-        *MODELS,
-    ]:
-        builds = partial(geobis.Adam, manifold=manifold), FUSED, torch.optim.Adam
-        steps = [stepper(build, *shapes, dtype=dtype, device=device) for build in builds]
-        ours, fused, default = milliseconds(dict(enumerate(steps)), 0.8, device).values()
-        ours += correction_each(steps[0], device) if shapes is GPT2 else 0
-        ratios = (figure(ours / other) + "×" for other in (fused, default))
-        rows.append([label, *map(figure, (ours, fused, default)), *ratios])
+    rows = list(_model_rows([(*each, "orthogonal", torch.float32) for each in SHAPES], device))
+    rows += (row for model in MODELS for row in _model_rows([model], device))
     header = ["Default step (ms)", "geobis.Adam", "fused Adam", "default Adam"]
     return table([*header, "geobis / fused", "geobis / default"], rows)
 

@@ -127,6 +127,10 @@ def multiply(
             for cell in range(cell_count):
                 begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
                 chosen, size = advance(start(order), index * height + begin), end - begin
+                for line in range(height + begin, height + end):
+                    prefetch(point, top + line * side)
+                    prefetch(momentum, top + line * side)
+                    prefetch(gradient, top + line * side)
                 _take_cell(followed, chosen, size, pitch, left)
                 _take_cell(points, chosen, size, pitch, right)
                 for j in range(0, size, side):
