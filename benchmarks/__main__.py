@@ -17,7 +17,6 @@ from benchmarks import (
 
 BENCHMARKS = {
     "mnist": mnist.main,
-    "budgets": mnist.budgets,
     "steps": steps.main,
     "models": models.main,
     "defaults": defaults.main,

@@ -1,26 +1,21 @@
-"""MNIST to 96.5% with two 784×784 orthogonal layers: every optimizer, and a sweep of budgets."""
+"""MNIST to 96.5% with two 784×784 orthogonal layers, under every optimizer."""
 
 import math
-from functools import cache
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-import geobis
 from benchmarks.page import DOCS, figure, publish, table
 from benchmarks.racing import Run, Side, Standing, race
 from geobis.experiments.settings import MLP, Supervised
-from geobis.experiments.supervised.optimizers import build_optimizers
-from geobis.experiments.supervised.tasks import build_task
-from geobis.experiments.supervised.training import take_step, train
+from geobis.experiments.supervised.training import train
 
 TARGET = 0.965
 MOST_STEPS = 700
 MORE_SEEDS = range(20)
-OURS, FREE, SCHEDULED = "geobis.Adam", "unconstrained fused Adam", "bernoulli, scheduled"
-SWEEP = {f"bernoulli, {share:.1%}": share for share in (0.002, 0.01, 0.05, 0.2)}
+OURS, FREE = "geobis.Adam", "unconstrained fused Adam"
 
 
 def run_task(settings: Supervised, data_dir: Path | None, **options: Any) -> Run:
@@ -34,20 +29,12 @@ def run_task(settings: Supervised, data_dir: Path | None, **options: Any) -> Run
 
 
 def sides(data_dir: Path | None) -> list[Side]:
-    @cache
-    def costs() -> tuple[float, ...]:
-        settings = MLP(data="mnist", design="bernoulli")
-        task = build_task(settings, data_dir)
-        optimizers = build_optimizers(task.model, settings)
-        return geobis.measure_costs(optimizers[0], lambda: take_step(task, task.model, optimizers))
-
     def side(name: str, guess: float, seeds: int, options: Any = None, **keys: Any) -> Side:
         def run(lr: float, seed: int, most: int) -> Run:
             settings = MLP(
                 data="mnist", lr=lr, seed=seed, steps=most, target=TARGET, evaluate_every=10, **keys
             )
-            extra = {"budget": "scheduled", "costs": costs()} if name == SCHEDULED else options
-            return run_task(settings, data_dir, **extra or {})
+            return run_task(settings, data_dir, **options or {})
 
         return Side(name, run, guess, seeds)
 
@@ -71,8 +58,6 @@ def sides(data_dir: Path | None) -> list[Side]:
             {"orthogonal_map": "cayley"},
             optimizer="parametrization",
         ),
-        *(side(name, 1e-3, 1, design="bernoulli", budget=share) for name, share in SWEEP.items()),
-        side(SCHEDULED, 1e-3, 1, design="bernoulli"),
     ]
 
 
@@ -124,16 +109,9 @@ def _plot(standings: dict[str, Standing]) -> None:
 
 
 def main(data_dir: Path | None) -> None:
-    optimizers = [side for side in sides(data_dir) if side.name not in (*SWEEP, SCHEDULED)]
+    optimizers = sides(data_dir)
     standings = race("mnist", optimizers, MOST_STEPS)
     # When a run first crosses the target is largely luck, so the closest get more seeds.
     close = race("mnist", [*optimizers[:2], optimizers[3]], MOST_STEPS, seeds=MORE_SEEDS)
     publish("mnist", _table(standings, OURS, "Against geobis"), _means_table(close))
     _plot(standings)
-
-
-def budgets(data_dir: Path | None) -> None:
-    sweep = [side for side in sides(data_dir) if side.name in (*SWEEP, SCHEDULED)]
-    standings = race("mnist", sweep, MOST_STEPS)
-    best = min(SWEEP, key=lambda name: standings[name].middle.seconds)
-    publish("budgets", _table(standings, best, "Against the best fixed"))

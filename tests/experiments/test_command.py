@@ -19,6 +19,7 @@ TINY = {
     "psmnist": "--data digits --set hidden=16",
     "adapter": "--data digits --design bernoulli --budget 4",
     "deep": "--data digits --set hidden=16 --set depth=2 --set cell_size=r*",
+    "thin": "--data digits --set hidden=8",
     "rl": "--set environment=Humanoid-v5 --set hidden=8 --set horizon=5 --set directions=2",
 }
 
@@ -108,6 +109,38 @@ def test_an_interrupted_grid_resumes_and_keeps_its_finished_runs(
     assert len(records) == 5
     assert all(record in records for record in finished)
     assert "already" not in command("reproduce", config, "--output", tmp_path, "--set", "lr=0.1")
+
+
+def test_a_long_grid_takes_every_core_and_gives_the_same_results(
+    command, config, tmp_path, monkeypatch
+):
+    command("reproduce", config, "--output", tmp_path / "short")
+    monkeypatch.setattr(running, "LONG", 15)
+    monkeypatch.setattr(running.torch, "get_num_threads", lambda: 2)
+    command("reproduce", config, "--output", tmp_path / "long")
+    for short, long in zip(*(read_records(tmp_path / n) for n in ("short", "long")), strict=True):
+        assert (short.machine["jobs"], long.machine["jobs"], long.machine["threads"]) == (1, 2, 1)
+        assert long.result.second_moment == short.result.second_moment
+    assert "Leave one" in command("reproduce", config, "--jobs", 2, "--workers", 2, fails=True)
+
+
+def test_a_race_is_reported_against_its_first_row_and_its_budget(command, config, tmp_path):
+    config.write_text(
+        """version = 1
+rows = [{ label = "A" }, { label = "B", budget = [0.2, 0.5, 1.0] }, { label = "C", lr = 1e-9 }]
+[settings]
+task = "mlp"
+steps = 20
+evaluate_every = 5
+lr = 0.01
+target = 0.6
+seed = [0, 1]
+"""
+    )
+    command("reproduce", config, "--output", tmp_path)
+    report = command("report", tmp_path)
+    assert len(re.findall(r"\| B, .*\| [\d.]+ \([\d.]+ to [\d.]+\) +\| [\d.]+% ", report)) == 3
+    assert re.search(r"\| C .*\| 2 missed", report)
 
 
 def test_a_damaged_record_is_named(command, config, tmp_path):

@@ -47,7 +47,7 @@ def test_a_config_saved_on_windows_reads_the_same(config):
         ("steps = 3", "stpes = 3", "Unknown key 'stpes'"),
         ("steps = 2", "delay = 5", "Unknown key 'delay'"),
         ("[4, 16]", "[]", "'budget' is an empty list"),
-        ("[4, 16]", '"scheduled"', "a valid integer, or a valid number"),
+        ("[4, 16]", '"sheduled"', "a valid integer, or a valid number, or 'scheduled'"),
         ("[quick]", "[quik]", "Did you mean 'quick'"),
         ("version = 1", "version = 2", "'version' is 2"),
         ("version = 1", "", "missing key 'version'"),

@@ -2,6 +2,7 @@
 
 import sys
 import tomllib
+from concurrent.futures import BrokenExecutor
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -10,7 +11,7 @@ from typer import Argument, Option
 
 from geobis.experiments import replicas, running
 from geobis.experiments.errors import InputError
-from geobis.experiments.grids import bundled, load_runs
+from geobis.experiments.grids import bundled, load_runs, merged
 from geobis.experiments.reporting.operations import SLIDES_SIZES, operations_table
 from geobis.experiments.settings import TASKS, DataName, OptimizerName, parse_settings
 
@@ -72,12 +73,15 @@ def reproduce(
     output: Annotated[Path, Option(help="The folder for records.")] = Path("runs"),
     data_dir: DataDir = None,
     workers: Workers = 1,
+    jobs: Annotated[
+        int | None, Option(min=1, help="Runs at a time. A long grid takes one for each core.")
+    ] = None,
     assignments: Assignments = None,
 ) -> None:
     """Run a table's grid, with a record for each run. Run it again to resume."""
     runs = load_runs(name, "quick" if quick else "full", _parse_assignments(assignments))
     console = running.open_console()
-    paths = running.reproduce(runs, output, console, data_dir, workers)
+    paths = running.reproduce(runs, output, console, data_dir, workers, jobs)
     console.print(f"For tables and plots: geobis report {paths[0].parent}")
 
 
@@ -106,13 +110,15 @@ def operations(
 
 
 def _parse_assignments(assignments: list[str] | None) -> dict[str, Any]:
-    keys = {}
+    layers = []
     for assignment in assignments or []:
         key, equals, value = assignment.partition("=")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, such as hidden=256; got {assignment!r}.")
-        keys[key.strip()] = _parse_value(value.strip())
-    return keys
+        table, dot, inner = (part.strip() for part in key.partition("."))
+        parsed = _parse_value(value.strip())
+        layers.append({table: {inner: parsed} if dot else parsed})
+    return merged(*layers)
 
 
 def _parse_value(text: str) -> Any:
@@ -131,6 +137,8 @@ def run() -> None:
             app(prog_name="geobis")
         except (InputError, OSError) as error:
             sys.exit(f"Error: {error}")
+        except BrokenExecutor:
+            sys.exit("Error: A process was killed, perhaps for memory. Lower --jobs or --workers.")
         except (MemoryError, RuntimeError) as error:
             # PyTorch has no class of its own for this on the CPU.
             if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):

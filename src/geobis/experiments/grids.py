@@ -36,6 +36,10 @@ class Run:
     varied: Keys
     settings: Settings
 
+    @property
+    def title(self) -> str:
+        return ", ".join([self.label, *(f"{key}={value}" for key, value in self.varied.items())])
+
 
 def bundled() -> list[str]:
     return sorted(path.stem for path in CONFIGS.glob("*.toml"))
@@ -49,8 +53,8 @@ def load_runs(name: str, scale: str, overrides: Keys | None = None) -> list[Run]
         # Both scales are checked, so that a quick run finds the mistakes of the full one.
         runs: dict[str, list[Run]] = {other: [] for other in SCALES}
         for other, row in itertools.product(SCALES, config.rows):
-            keys = config.settings | getattr(config, other) | _at_scale(row, other)
-            runs[other] += _expand(path.stem, other, keys | (overrides or {}))
+            layers = config.settings, getattr(config, other), *_at_scale(row, other), overrides
+            runs[other] += _expand(path.stem, other, merged(*layers))
     except OSError as error:
         raise InputError(
             f"Cannot read {name}: {error.strerror}. "
@@ -65,9 +69,28 @@ def load_runs(name: str, scale: str, overrides: Keys | None = None) -> list[Run]
     return runs[scale]
 
 
-def _at_scale(row: Keys, scale: str) -> Keys:
+def merged(*layers: Keys | None) -> Keys:
+    """Later layers override earlier ones, and so do their options, one by one."""
+    keys: Keys = {}
+    for layer in filter(None, layers):
+        earlier, keys = keys.get("options"), keys | layer
+        if "options" in layer:
+            keys["options"] = _merged_options(earlier, layer["options"])
+    return keys
+
+
+def _merged_options(earlier: Any, later: Any) -> Any:
+    """Each is a table, or a list of tables that is an axis."""
+    if isinstance(earlier, dict) and isinstance(later, list):
+        return [_merged_options(earlier, each) for each in later]
+    if isinstance(earlier, list) and isinstance(later, dict):
+        return [_merged_options(each, later) for each in earlier]
+    return earlier | later if isinstance(earlier, dict) and isinstance(later, dict) else later
+
+
+def _at_scale(row: Keys, scale: str) -> tuple[Keys, Keys]:
     scales = {name: keys for name, keys in row.items() if name in SCALES and isinstance(keys, dict)}
-    return {key: row[key] for key in row if key not in scales} | scales.get(scale, {})
+    return {key: row[key] for key in row if key not in scales}, scales.get(scale, {})
 
 
 def _expand(experiment: str, scale: str, keys: Keys) -> list[Run]:

@@ -37,7 +37,7 @@ def record_path(folder: Path, run: Run) -> Path:
     return folder / f"{run.experiment}-{run.scale}" / f"{digest}.json"
 
 
-def write_record(path: Path, run: Run, position: int, result: Result) -> None:
+def write_record(path: Path, run: Run, position: int, result: Result, jobs: int) -> None:
     """Write all of the record or none of it, whenever the process is stopped."""
     packages = ["geobis", "torch", "numpy", "numba"]
     if isinstance(run.settings, Evolution):
@@ -54,7 +54,8 @@ def write_record(path: Path, run: Run, position: int, result: Result) -> None:
         | {package: metadata.version(package) for package in packages},
         machine={
             "system": f"{platform.system()} {platform.machine()}",
-            "threads": torch.get_num_threads(),
+            "threads": torch.get_num_threads() if jobs == 1 else 1,
+            "jobs": jobs,
             "replicas": replicas.count(),
         },
         result=result,

@@ -29,6 +29,9 @@ class Result(Measured):
     constraint_error: float | None = None
     second_moment: float | None = None
     ratio_to_uniform: float | None = None
+    optimizer_seconds: float | None = None
+    scheduled_share: float | None = None
+    gradient_norms: list[float] | None = None
 
     @property
     def final(self) -> Point:

@@ -1,12 +1,15 @@
 """The keys that describe one run, with each task's defaults."""
 
 import difflib
+import inspect
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
+import geobis
 from geobis.experiments.errors import InputError
+from geobis.optim.plan.options import Options
 
 # The upper bounds are past any run that could finish, and keep the arithmetic from overflowing.
 Count = Annotated[int, Field(gt=0, lt=2**63)]
@@ -17,6 +20,7 @@ DataName = Literal["digits", "mnist", "cifar10", "cifar10-first-batch"]
 OptimizerName = Literal[
     "adam",
     "sgd",
+    "muon",
     "unconstrained",
     "unconstrained-fused",
     "geoopt",
@@ -30,7 +34,10 @@ OptimizerName = Literal[
 
 
 class Settings(BaseModel):
-    """What every run has."""
+    """What every run has.
+
+    A key that is added later must default to None, or stored records would change their names.
+    """
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
@@ -40,6 +47,8 @@ class Settings(BaseModel):
     evaluate_every: Count = 20
     target: float | None = None
     lr: Positive = 1e-3
+    #: Any other keywords for the optimizer, which checks them itself.
+    options: dict[str, JsonValue] | None = None
 
 
 class Supervised(Settings):
@@ -50,7 +59,7 @@ class Supervised(Settings):
     euclidean_lr: Positive | None = None
     momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
     design: str | None = None
-    budget: int | float | None = None
+    budget: int | float | Literal["scheduled"] | None = None
     cell_size: Count | Literal["r*"] | None = None
     blocks: str | None = None
     retraction: str | None = None
@@ -77,6 +86,13 @@ class Deep(OnImages):
     evaluate_every: Count = 100
     hidden: Width = 100
     depth: Annotated[int, Field(gt=0, le=2**16)] = 16
+    fixed_ends: bool | None = None
+
+
+class Thin(OnImages):
+    task: str = "thin"
+    data: DataName = "mnist"
+    hidden: Width = 64
 
 
 class Adapter(OnImages):
@@ -129,7 +145,7 @@ class Evolution(Settings):
 
 TASKS: dict[str, type[Settings]] = {
     kind.model_fields["task"].default: kind
-    for kind in (MLP, Copy, Adding, PermutedPixels, Adapter, Deep, Evolution)
+    for kind in (MLP, Copy, Adding, PermutedPixels, Adapter, Deep, Thin, Evolution)
 }
 
 
@@ -139,9 +155,17 @@ def parse_settings(values: Mapping[str, Any]) -> Settings:
     if not isinstance(task, str) or task not in TASKS:
         raise InputError(f"'task' must be one of {', '.join(TASKS)}; got {task!r}.")
     try:
-        return TASKS[task].model_validate(values)
+        settings = TASKS[task].model_validate(values)
     except ValidationError as error:
         raise InputError(explain(error, TASKS[task])) from error
+    for key in (settings.options or {}).keys() & TASKS[task].model_fields.keys():
+        raise InputError(f"'options.{key}' has a key of its own. Give it as '{key}'.")
+    return settings
+
+
+def _is_option(key: str) -> bool:
+    keywords = (inspect.signature(kind).parameters for kind in (geobis.Adam, geobis.Muon))
+    return any(key in known for known in (Options.__annotations__, *keywords))
 
 
 def explain(error: ValidationError, model: type[BaseModel]) -> str:
@@ -153,6 +177,8 @@ def explain(error: ValidationError, model: type[BaseModel]) -> str:
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
             close = difflib.get_close_matches(key, model.model_fields, n=1)
             hint = f"Did you mean '{close[0]}'? " if close else ""
+            if issubclass(model, Settings) and _is_option(key):
+                hint = f"Did you mean 'options.{key}'? "
             sentence = f"Unknown key '{key}'. {hint}The keys are {', '.join(model.model_fields)}."
         elif problem["type"] == "missing":
             sentence = f"Add the missing key '{'.'.join(map(str, problem['loc']))}'."

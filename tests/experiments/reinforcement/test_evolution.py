@@ -3,8 +3,9 @@ import pytest
 import torch
 
 from geobis.experiments.reinforcement.evolution import estimate_gradient, evolve
-from geobis.experiments.reinforcement.policies import build_optimizer, build_policy
-from geobis.experiments.reinforcement.rollouts import Snapshot, Trial, draw_noise, play
+from geobis.experiments.reinforcement.gradients import gradient_norms
+from geobis.experiments.reinforcement.policies import Actor, build_optimizer, build_policy
+from geobis.experiments.reinforcement.rollouts import Snapshot, Trial, draw_noise, play, run_episode
 from geobis.experiments.settings import Evolution
 
 SMALL = {"hidden": 8, "steps": 4, "directions": 2, "horizon": 10, "episodes": 1}
@@ -60,6 +61,23 @@ def test_a_policy_learns_to_swim():
 def test_workers_do_not_change_the_result():
     settings = Evolution(**SMALL)
     assert evolve(settings, workers=2).final.score == evolve(settings).final.score
+
+
+def test_gradient_norms_are_those_of_autograd():
+    policy = build_policy(Evolution(policy="vanilla", hidden=6), 3, 1)
+    weights = {name: weight.detach().numpy() for name, weight in policy.items()}
+    snapshot = Snapshot("Pendulum-v1", 7, weights, np.zeros(3), np.full(3, 4.0))
+    seen = torch.tensor(run_episode(snapshot, Actor(weights), (0,))[1] / 4).float()
+
+    def after(state, observations):
+        for observation in observations:
+            state = (policy["recurrent"] @ state + policy["embedding"] @ observation).tanh()
+        return state
+
+    starts = [after(torch.zeros(6), seen[:-lag]) for lag in range(1, 8)]
+    jacobians = [torch.func.jacrev(after)(h, seen[-lag:]) for lag, h in enumerate(starts, 1)]
+    expected = [jacobian.norm().item() / 6**0.5 for jacobian in jacobians]
+    assert gradient_norms(snapshot, (0,)) == pytest.approx(expected, rel=1e-4)
 
 
 def test_an_episode_ends_at_the_environments_own_limit():

@@ -3,6 +3,7 @@ import math
 import pytest
 
 from geobis.experiments.records import Record
+from geobis.experiments.reporting.intervals import geometric_interval, mean_interval
 from geobis.experiments.reporting.tables import gather_tables, log_log_slope
 from geobis.experiments.results import Point, Result
 
@@ -55,6 +56,19 @@ def test_slopes_and_ratios_compare_like_with_like():
     assert [table.ratio_to_uniform_row(row) for row in table.rows] == [0.5, 0.25, None, None]
     slopes = {label: log_log_slope(*sweep) for label, *sweep in table.budget_sweeps()}
     assert slopes == pytest.approx({"GeoBIS": -2, "Uniform": -1})
+
+
+def test_intervals_have_the_tabulated_widths():
+    assert mean_interval([1, 2, 3]) == pytest.approx((2, 4.303 / math.sqrt(3)), rel=1e-3)
+    spread = 2**12.706
+    assert geometric_interval([1, 4]) == pytest.approx((2, 2 / spread, 2 * spread), rel=1e-3)
+
+
+def test_rows_are_paired_by_their_seeds():
+    left = [record("A", [0] * (seed + 1), seed=seed) for seed in (1, 2, 3)]
+    right = [record("B", [0] * (10 * seed + 1), seed=seed) for seed in (3, 4, 1)]
+    one, other = gather_tables(left + right)[0].rows
+    assert one.paired(other, lambda row: row.costs("step")) == [(1, 10), (3, 30)]
 
 
 def test_a_diverged_run_survives_storage_and_is_not_the_best():

@@ -3,13 +3,21 @@ from typing import get_args
 import pytest
 import torch
 
-from geobis.experiments.settings import MLP, Adapter, Copy, OptimizerName
+from geobis.experiments.settings import MLP, Adapter, Copy, Deep, OptimizerName
 from geobis.experiments.supervised.optimizers import build_optimizers
 from geobis.experiments.supervised.tasks import adding_batch, build_task, copy_batch
 from geobis.experiments.supervised.training import take_step, train
 
 OPTIMIZERS = get_args(OptimizerName)
-RATES = {"sgd": 0.3, "landing": 0.3, "pogo": 0.3, "rsdm": 0.6, "geoopt": 0.1, "geoopt-qr": 0.1}
+RATES = {
+    "muon": 0.04,
+    "sgd": 0.3,
+    "landing": 0.3,
+    "pogo": 0.3,
+    "rsdm": 0.6,
+    "geoopt": 0.1,
+    "geoopt-qr": 0.1,
+}
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -40,6 +48,12 @@ def test_the_seed_decides_the_run():
         return [point.score for point in result.curve]
 
     assert scores(1) == scores(1) != scores(2)
+
+
+def test_with_fixed_ends_the_orthogonal_layers_must_do_the_learning():
+    keys = {"data": "digits", "hidden": 32, "depth": 4, "fixed_ends": True, "euclidean_lr": 1e-3}
+    frozen, trained = (train(Deep(lr=lr, steps=100, **keys)).final.score for lr in (1e-12, 5e-3))
+    assert trained > 0.9 > 0.5 > frozen
 
 
 def test_the_recurrent_network_learns_to_copy():

@@ -6,11 +6,8 @@ of workers and replicas.
 """
 
 import itertools
-import multiprocessing
 import time
-from collections.abc import Iterator
-from concurrent.futures import Executor, ProcessPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Executor
 from functools import partial
 from statistics import fmean
 
@@ -19,6 +16,7 @@ import torch
 
 import geobis
 from geobis.experiments import replicas
+from geobis.experiments.reinforcement.gradients import gradient_norms
 from geobis.experiments.reinforcement.policies import Weights, build_optimizer, build_policy
 from geobis.experiments.reinforcement.rollouts import (
     Episode,
@@ -27,10 +25,10 @@ from geobis.experiments.reinforcement.rollouts import (
     draw_noise,
     open_environment,
     play,
-    start_worker,
 )
 from geobis.experiments.results import Observer, Result, trace
 from geobis.experiments.settings import Evolution
+from geobis.experiments.workers import pool_of
 
 # Humanoid has observations that never vary.
 LEAST_DEVIATION = 1e-2
@@ -38,15 +36,17 @@ LEAST_DEVIATION = 1e-2
 
 def evolve(settings: Evolution, workers: int = 1, observer: Observer | None = None) -> Result:
     """Train a policy, with `workers` processes playing episodes for each replica."""
-    with _pool(workers) as pool:
+    with pool_of(workers) as pool:
         warm_up_search(settings)
         search = _Search(settings, pool, workers)
         curve = trace(
             settings, "return", search.advance, search.evaluate, observer, search.cpu_clock
         )
-    recurrent = search.policy.get("recurrent")
-    error = None if recurrent is None else geobis.constraint_error(recurrent)
-    return Result(metric="return", curve=curve, constraint_error=error)
+    if "recurrent" not in search.policy:
+        return Result(metric="return", curve=curve)
+    error = geobis.constraint_error(search.policy["recurrent"])
+    norms = gradient_norms(search.snapshot(), (0, 0, 0))
+    return Result(metric="return", curve=curve, constraint_error=error, gradient_norms=norms)
 
 
 def warm_up_search(settings: Evolution) -> None:
@@ -72,16 +72,6 @@ def estimate_gradient(
     return gradient
 
 
-@contextmanager
-def _pool(workers: int) -> Iterator[Executor | None]:
-    if workers == 1:
-        yield None
-        return
-    # A forked child would inherit locks from PyTorch's threads.
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), start_worker) as pool:
-        yield pool
-
-
 class _Search:
     def __init__(self, settings: Evolution, pool: Executor | None, workers: int) -> None:
         self.settings, self.pool, self.workers = settings, pool, workers
@@ -97,7 +87,7 @@ class _Search:
         return time.process_time() + self.worker_seconds
 
     def advance(self, step: int) -> None:
-        settings, snapshot = self.settings, self._snapshot()
+        settings, snapshot = self.settings, self.snapshot()
         seeds: list[tuple[int, ...]] = [
             (settings.seed, step, index) for index in range(settings.directions)
         ]
@@ -117,9 +107,9 @@ class _Search:
     def evaluate(self) -> float:
         # Training starts at step 1, so these starts are held out.
         trials = [Trial((0, 0, index), 0.0) for index in range(self.settings.episodes)]
-        return fmean(episode.reward for episode in self._play(self._snapshot(), trials))
+        return fmean(episode.reward for episode in self._play(self.snapshot(), trials))
 
-    def _snapshot(self) -> Snapshot:
+    def snapshot(self) -> Snapshot:
         weights = {name: weight.detach().numpy().copy() for name, weight in self.policy.items()}
         mean = self.sums / self.seen
         deviation = np.sqrt(np.maximum(self.squares / self.seen - mean**2, LEAST_DEVIATION**2))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import geobis
+from geobis.experiments.errors import InputError
 from geobis.experiments.settings import Evolution
 
 Weights = dict[str, np.ndarray]
@@ -41,10 +42,15 @@ def build_optimizer(settings: Evolution, policy: nn.ParameterDict) -> torch.opti
     if "recurrent" in policy:
         rate = settings.recurrent_lr or settings.lr / length
         groups.insert(0, {"params": [policy["recurrent"]], "lr": rate})
-    if settings.policy not in DESIGNS:
-        return torch.optim.Adam(groups, lr=settings.lr)
-    groups[1]["manifold"] = "euclidean"
-    return geobis.Adam(groups, lr=settings.lr, design=DESIGNS[settings.policy], seed=settings.seed)
+    kind: Any = torch.optim.Adam
+    options: dict[str, Any] = {}
+    if settings.policy in DESIGNS:
+        kind, options = geobis.Adam, {"design": DESIGNS[settings.policy], "seed": settings.seed}
+        groups[1]["manifold"] = "euclidean"
+    try:
+        return kind(groups, lr=settings.lr, **options | (settings.options or {}))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"'options' do not fit '{settings.policy}': {error}") from error
 
 
 class Actor:

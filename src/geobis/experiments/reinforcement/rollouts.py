@@ -1,10 +1,6 @@
 """Plays episodes, in this process or in a pool of them."""
 
 import functools
-import multiprocessing
-import os
-import signal
-import threading
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +21,9 @@ class Snapshot:
     mean: np.ndarray
     deviation: np.ndarray
 
+    def normalised(self, observation: np.ndarray) -> np.ndarray:
+        return (observation - self.mean) / self.deviation
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -41,19 +40,6 @@ class Episode:
     observation_sum: np.ndarray
     observation_squares: np.ndarray
     cpu_seconds: float
-
-
-def start_worker() -> None:
-    """Keep to one core, leave Ctrl-C to the parent, and end with it even if it is killed."""
-    require("threadpoolctl", "experiments").threadpool_limits(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-
-
-def _end_with_parent() -> None:
-    if parent := multiprocessing.parent_process():
-        parent.join()
-        os._exit(1)
 
 
 @functools.cache
@@ -87,21 +73,26 @@ def play(snapshot: Snapshot, trials: list[Trial]) -> list[Episode]:
 
 def _play(snapshot: Snapshot, trial: Trial) -> Episode:
     started = time.process_time()
-    environment = open_environment(snapshot.environment)
     noise = draw_noise(snapshot.weights, trial.seed)
     actor = Actor({name: snapshot.weights[name] + trial.scale * noise[name] for name in noise})
-    low, high = environment.action_space.low, environment.action_space.high
+    total, history = run_episode(snapshot, actor, trial.seed)
+    spent = time.process_time() - started
+    return Episode(total, len(history), history.sum(0), (history**2).sum(0), spent)
 
-    start = int(np.random.SeedSequence(trial.seed).generate_state(1)[0])
-    observation, _ = environment.reset(seed=start)
+
+def run_episode(
+    snapshot: Snapshot, actor: Actor, seed: tuple[int, ...]
+) -> tuple[float, np.ndarray]:
+    """The return, and what the actor saw."""
+    environment = open_environment(snapshot.environment)
+    low, high = environment.action_space.low, environment.action_space.high
+    observation, _ = environment.reset(seed=int(np.random.SeedSequence(seed).generate_state(1)[0]))
     total, seen = 0.0, []
     for _ in range(snapshot.horizon):
         seen.append(observation)
-        action = actor.act((observation - snapshot.mean) / snapshot.deviation)
+        action = actor.act(snapshot.normalised(observation))
         observation, reward, ended, truncated, _ = environment.step(action.clip(low, high))
         total += float(reward)
         if ended or truncated:
             break
-    history = np.array(seen, np.float64)
-    spent = time.process_time() - started
-    return Episode(total, len(seen), history.sum(0), (history**2).sum(0), spent)
+    return total, np.array(seen, np.float64)

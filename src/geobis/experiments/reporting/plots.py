@@ -1,39 +1,92 @@
-"""Plots a table's learning curves, and its second moments against the budget."""
+"""Plots a table's learning curves, or its costs against the budget, and what else it measured."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from geobis.experiments.reporting.intervals import geometric_interval, mean_interval
 from geobis.experiments.reporting.tables import Table, elapsed, log_log_slope
 from geobis.experiments.results import lower_is_better
 
+UNITS = {"step": "steps", "wall": "wall seconds", "cpu": "cpu seconds"}
+
 
 def plot_table(table: Table, clock: str, path: Path) -> None:
-    sweeps = table.budget_sweeps()
-    panels = 3 if sweeps else 2
-    figure = Figure(figsize=(4.5 * panels, 3.6), layout="constrained")
+    rows = table.rows
+    raced = all(row.settings.get("target") is not None for row in rows)
+    budgets = {row.settings.get("budget") for row in rows} - {None, "scheduled"}
+    first = _costs if raced and len(budgets) > 2 else _curves
+    panels: list[Callable[[Table, Axes], None]] = [partial(first, unit) for unit in ("step", clock)]
+    panels += [_moments] * bool(table.budget_sweeps())
+    panels += [_gradients] * any(row.results[0].gradient_norms for row in rows)
+    figure = Figure(figsize=(4.5 * len(panels), 3.6), layout="constrained")
     figure.suptitle(table.name, parse_math=False)
-    by_step, by_time, *rest = (figure.add_subplot(1, panels, index + 1) for index in range(panels))
-
-    for index, row in enumerate(table.rows):
-        for result in row.results:
-            scores = [point.score for point in result.curve]
-            color = f"C{index}"
-            by_step.plot([point.step for point in result.curve], scores, color)
-            by_time.plot([elapsed(point, clock) for point in result.curve], scores, color)
-    scale = "log" if lower_is_better(table.metric) else "linear"
-    by_step.set(xlabel="step", ylabel=table.metric, yscale=scale)
-    by_time.set(xlabel=f"{clock} seconds", yscale=scale)
-    _legend(by_step, [row.name for row in table.rows])
-
-    for by_budget in rest:
-        for _, budgets, moments in sweeps:
-            by_budget.loglog(budgets, moments, "o-")
-        by_budget.set(xlabel="budget K", ylabel="mean second moment")
-        _legend(by_budget, [f"{name}: slope {log_log_slope(*line):.2f}" for name, *line in sweeps])
+    for index, draw in enumerate(panels, 1):
+        draw(table, figure.add_subplot(1, len(panels), index))
     figure.savefig(path, dpi=90)
+
+
+def _curves(clock: str, table: Table, axes: Axes) -> None:
+    """Each row's mean with its interval, or each of its runs if their lengths differ."""
+    for index, row in enumerate(table.rows):
+        curves = [[(elapsed(p, clock), p.score) for p in result.curve] for result in row.results]
+        if len(set(map(len, curves))) > 1:
+            for curve in curves:
+                axes.plot(*zip(*curve, strict=True), f"C{index}")
+            continue
+        along, scores = np.array(curves).T
+        mean, half = np.array([mean_interval(each.tolist()) for each in scores]).T
+        axes.plot(along.mean(1), mean, f"C{index}")
+        axes.fill_between(along.mean(1), mean - half, mean + half, fc=f"C{index}", alpha=0.12)
+    scale = "log" if lower_is_better(table.metric) else "linear"
+    axes.set(xlabel=UNITS[clock], ylabel=table.metric, yscale=scale)
+    if clock == "step":
+        _legend(axes, [row.name for row in table.rows])
+
+
+def _costs(clock: str, table: Table, axes: Axes) -> None:
+    """A line for each label. A row with no budget is a level, and a scheduled one a star at K*."""
+    labels = list(dict.fromkeys(row.label for row in table.rows))
+    for index, label in enumerate(labels):
+        points = []
+        for row in (row for row in table.rows if row.label == label):
+            budget, cost = row.settings.get("budget"), geometric_interval(row.costs(clock))
+            if budget is None:
+                axes.axhline(cost[0], color=f"C{index}", linestyle="--", linewidth=1)
+            elif budget != "scheduled":
+                points.append((budget, *cost))
+            elif share := row.mean("scheduled_share"):
+                axes.plot(share, cost[0], "*", color=f"C{index}", markersize=14)
+        if points:
+            budgets, mean, low, high = np.array(sorted(points)).T
+            axes.errorbar(budgets, mean, (mean - low, high - mean), fmt="o-", color=f"C{index}")
+    axes.set(xlabel="budget", ylabel=f"{UNITS[clock]} to the target", xscale="log", yscale="log")
+    for mark in (axes.yaxis.set_major_formatter, axes.yaxis.set_minor_formatter):
+        mark(lambda value, _: f"{value:g}" if f"{value:e}"[0] in "1235" else "")
+    if clock == "step":
+        _legend(axes, labels)
+
+
+def _moments(table: Table, axes: Axes) -> None:
+    sweeps = table.budget_sweeps()
+    for _, budgets, moments in sweeps:
+        axes.loglog(budgets, moments, "o-")
+    axes.set(xlabel="budget K", ylabel="mean second moment")
+    _legend(axes, [f"{name}: slope {log_log_slope(*line):.2f}" for name, *line in sweeps])
+
+
+def _gradients(table: Table, axes: Axes) -> None:
+    for index, row in enumerate(table.rows):
+        lags = zip(*(result.gradient_norms or () for result in row.results), strict=False)
+        norms = list(map(median, lags))
+        axes.plot(range(1, len(norms) + 1), norms, f"C{index}")
+    axes.set(xlabel="time steps back", ylabel="median gradient norm", yscale="log")
 
 
 def _legend(axes: Axes, labels: list[str]) -> None:

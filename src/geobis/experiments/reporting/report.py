@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from geobis.experiments.records import read_records
+from geobis.experiments.reporting.intervals import geometric_interval, mean_interval
 from geobis.experiments.reporting.plots import plot_table
 from geobis.experiments.reporting.tables import (
     NEAR_BEST,
@@ -65,6 +66,7 @@ def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
     finals = [result.final for result in row.results]
     scores = [point.score for point in finals]
     mean, low, high = (format_score(table.metric, pick(scores)) for pick in (fmean, min, max))
+    spent = row.mean("optimizer_seconds")
     time_to_target = row.time_to(target, clock)
     errors = [r.constraint_error for r in row.results if r.constraint_error is not None]
     return {
@@ -72,6 +74,9 @@ def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
         "Steps": f"{median(point.step for point in finals):.0f}",
         "Time": f"{median(elapsed(point, clock) for point in finals):.1f}",
         f"Final {table.metric}": f"{mean} ({low} to {high})" if len(finals) > 1 else mean,
+        **_against_first(table, row, clock),
+        "Optimizer's share": _number(spent and spent / fmean(p.seconds for p in finals), ".1%"),
+        "K*": _number(row.mean("scheduled_share"), ".2%"),
         "Second moment": _number(row.mean("second_moment"), ".2e"),
         "Ratio to uniform run": _number(table.ratio_to_uniform_row(row), ".2f"),
         "Ratio on same gradients": _number(row.mean("ratio_to_uniform"), ".2f"),
@@ -80,6 +85,22 @@ def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
         else f"{time_to_target:.1f}",
         "Constraint error": _number(max(errors, default=None), ".0e"),
     }
+
+
+def _against_first(table: Table, row: Row, clock: str) -> dict[str, str]:
+    """The row against the first one, seed by seed, with 95% intervals."""
+    first, gain, ratio = table.rows[0], ABSENT, ABSENT
+    scores = row.paired(first, lambda each: [result.final.score for result in each.results])
+    times = row.paired(first, lambda each: each.costs(clock))
+    if row is not first and len(scores) > 1:
+        ratio = "{:.2f} ({:.2f} to {:.2f})".format(*geometric_interval([a / b for a, b in times]))
+        ratio = ABSENT if "nan" in ratio else ratio
+        if row.settings.get("target") is None:
+            interval = mean_interval([own - other for own, other in scores])
+            gain = " ± ".join(format_score(table.metric, part) for part in interval)
+    if missed := row.costs(clock).count(math.inf):
+        ratio = f"{missed} missed"
+    return {"Score less the first's": gain, "Time over the first's": ratio}
 
 
 def _number(value: float | None, style: str) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, linear_regression, median
 from typing import Any
@@ -13,7 +14,7 @@ NEAR_BEST = 0.95
 
 
 def elapsed(point: Point, clock: str) -> float:
-    return point.cpu_seconds if clock == "cpu" else point.seconds
+    return {"step": point.step, "cpu": point.cpu_seconds, "wall": point.seconds}[clock]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Row:
     name: str
     settings: dict[str, Any]
     results: list[Result]
+    seeds: list[int]
 
     def mean(self, field: str) -> float | None:
         values = [getattr(result, field) for result in self.results]
@@ -31,8 +33,25 @@ class Row:
 
     def time_to(self, target: float, clock: str) -> float:
         """The median over seeds, where a run that never gets there, or diverges, takes forever."""
+        return median(self._times_to(target, clock))
+
+    def _times_to(self, target: float, clock: str) -> list[float]:
         points = [None if result.diverged else result.reaching(target) for result in self.results]
-        return median(elapsed(point, clock) if point else math.inf for point in points)
+        return [elapsed(point, clock) if point else math.inf for point in points]
+
+    def costs(self, clock: str) -> list[float]:
+        """Each run's time to its own target, or its whole time if it has none."""
+        if (target := self.settings.get("target")) is not None:
+            return self._times_to(target, clock)
+        return [elapsed(result.final, clock) for result in self.results]
+
+    def paired(
+        self, other: "Row", values: Callable[["Row"], list[float]]
+    ) -> list[tuple[float, float]]:
+        """This row's value and the other's, for each seed that both have."""
+        theirs = dict(zip(other.seeds, values(other), strict=True))
+        own = zip(self.seeds, values(self), strict=True)
+        return [(value, theirs[seed]) for seed, value in own if seed in theirs]
 
 
 @dataclass(frozen=True)
@@ -63,7 +82,7 @@ class Table:
         sweeps = defaultdict(list)
         for row in self.rows:
             budget, moment = row.settings.get("budget"), row.mean("second_moment")
-            if budget and moment and math.isfinite(moment):
+            if isinstance(budget, int | float) and moment and math.isfinite(moment):
                 rest = repr(row.settings | {"budget": type(budget)})
                 sweeps[row.label, rest].append((budget, moment))
         return [
@@ -93,16 +112,20 @@ def gather_tables(records: list[Record]) -> list[Table]:
 
 def _gather_rows(records: list[Record]) -> list[Row]:
     rows: dict[tuple[str, str], Row] = {}
+    keys = dict.fromkeys(key for record in records for key in record.settings if key != "seed")
     for record in records:
-        settings = {key: value for key, value in record.settings.items() if key != "seed"}
+        # An older record lacks the later keys, which is as if they were unset.
+        settings = {key: record.settings.get(key) for key in keys}
         namesakes = [other.settings for other in records if other.label == record.label]
         differences = [
             f"{key}={value}"
             for key, value in settings.items()
             if any(other.get(key) != value for other in namesakes)
         ]
-        row = Row(record.label, ", ".join([record.label, *differences]), settings, [])
-        rows.setdefault((record.label, repr(settings)), row).results.append(record.result)
+        row = Row(record.label, ", ".join([record.label, *differences]), settings, [], [])
+        row = rows.setdefault((record.label, repr(settings)), row)
+        row.results.append(record.result)
+        row.seeds.append(record.settings.get("seed", 0))
     return list(rows.values())
 
 

@@ -39,7 +39,10 @@ class OrthogonalMLP(Network):
 
 
 class DeepNetwork(Network):
-    """A stack of square orthogonal layers between a free embedding and a free readout."""
+    """A stack of square orthogonal layers between an embedding and a readout."""
+
+    # With fixed ends: the size of an embedded entry, which tanh must not flatten, and of a logit.
+    EMBEDDED_SIZE, GAIN = 0.5, 10.0
 
     def __init__(self, inputs: int, hidden: int, depth: int) -> None:
         super().__init__()
@@ -48,12 +51,38 @@ class DeepNetwork(Network):
         self.readout = nn.Linear(hidden, CLASSES)
         self.orthogonal = [f"layers.{index}" for index in range(depth)]
 
+    @torch.no_grad()
+    def fix_ends(self, images: Tensor) -> None:
+        """Embed by these images' principal components, and read out the first outputs, for good."""
+        pixels, hidden = images.flatten(1), self.embedding.out_features
+        components = torch.svd_lowrank(pixels, min(hidden, *pixels.shape))[2].T
+        components *= self.EMBEDDED_SIZE * hidden**0.5 / (pixels @ components.T).norm(dim=1).mean()
+        weights = nn.functional.pad(components, (0, 0, 0, hidden - len(components)))
+        readout = self.GAIN * torch.eye(CLASSES, hidden)
+        for layer, weight in ((self.embedding, weights), (self.readout, readout)):
+            layer.weight.copy_(weight)
+            layer.bias.zero_()
+            layer.requires_grad_(False)
+
     def forward(self, images: Tensor) -> Tensor:
         state = self.embedding(images.flatten(1))
         for layer in self.layers:
             # Near its linear range, tanh lets signals through any depth of orthogonal layers.
             state = layer(state).tanh()
         return self.readout(state)
+
+
+class ThinNetwork(Network):
+    """One Stiefel layer from the pixels to a few units with ReLU, and a free readout."""
+
+    def __init__(self, inputs: int, hidden: int) -> None:
+        super().__init__()
+        self.features = _orthogonal_layer(inputs, hidden)
+        self.readout = nn.Linear(hidden, CLASSES)
+        self.orthogonal = ["features"]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.readout(self.features(images.flatten(1)).relu())
 
 
 class AdaptedConvolutions(Network):

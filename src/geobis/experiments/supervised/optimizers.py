@@ -1,5 +1,6 @@
 """Builds the library's optimizers, and the baselines, by name."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ Options = dict[str, Any]
 Builder = Callable[[Network, Supervised, Options], list[Optimizer]]
 
 SAMPLING_KEYS = ("design", "budget", "cell_size", "blocks", "retraction", "statistics")
-# The peers' step sizes are on the scale of SGD's, far too large for the Adam beside them.
+# The peers' step sizes, and Muon's, are far too large for the Adam beside them.
 PEER_EUCLIDEAN_LR = 1e-3
 
 
@@ -40,9 +41,27 @@ def build_optimizers(model: Network, settings: Supervised, **options: Any) -> li
     if given.get("cell_size") == "r*":
         given["cell_size"] = slides_cell_size(max(orthogonal_layers(model)[0].weight.shape))
     try:
-        return builder(model, settings, given | options)
+        return builder(model, settings, given | (settings.options or {}) | options)
     except ValueError as error:
         raise InputError(str(error)) from error
+    except (TypeError, RuntimeError) as error:
+        if not settings.options:
+            raise
+        raise InputError(f"'options' do not fit '{settings.optimizer}': {error}") from error
+
+
+def view_in(options: Options) -> Options:
+    """Those options that say what a weight's constraint is, besides its manifold."""
+    keys = list(inspect.signature(geobis.constraint_error).parameters)[2:]
+    return {key: options[key] for key in keys if key in options}
+
+
+def constraint_error(model: Network, settings: Supervised) -> float:
+    """The largest over the constrained weights."""
+    options: Options = settings.options or {}
+    manifold, view = options.get("manifold", "orthogonal"), view_in(options)
+    weights = (layer.weight.detach() for layer in orthogonal_layers(model))
+    return max(geobis.constraint_error(weight, manifold, **view) for weight in weights)
 
 
 def orthogonal_layers(model: Network) -> list[Any]:
@@ -61,10 +80,13 @@ def _weights(layer: nn.Module) -> list[nn.Parameter]:
 
 
 def _library(kind: Any, model: Network, settings: Supervised, options: Options) -> list[Optimizer]:
-    groups = geobis.param_groups(model, orthogonal=[f"{name}.weight" for name in model.orthogonal])
+    manifold, view = options.pop("manifold", "orthogonal"), view_in(options)
+    patterns: Any = {manifold: {f"{name}.weight": view for name in model.orthogonal}}
+    groups = geobis.param_groups(model, **patterns)
+    free_lr = settings.euclidean_lr or (PEER_EUCLIDEAN_LR if kind is geobis.Muon else settings.lr)
     for group in groups:
         if group["manifold"] == "euclidean":
-            group["lr"] = settings.euclidean_lr or settings.lr
+            group["lr"] = free_lr
     return [kind(groups, lr=settings.lr, **{"seed": settings.seed, **options})]
 
 
@@ -126,6 +148,7 @@ def _peer(kind: Any, model: Network, settings: Supervised, options: Options) -> 
 _BUILDERS: dict[str, tuple[Builder, tuple[str, ...]]] = {
     "adam": (partial(_library, geobis.Adam), SAMPLING_KEYS),
     "sgd": (partial(_library, geobis.SGD), ("momentum", *SAMPLING_KEYS)),
+    "muon": (partial(_library, geobis.Muon), ("momentum", *SAMPLING_KEYS)),
     "unconstrained": (_adam, ()),
     "unconstrained-fused": (partial(_adam, fused=True), ()),
     "geoopt": (partial(_geoopt, True), ()),

@@ -19,6 +19,7 @@ from geobis.experiments.settings import (
     OnImages,
     PermutedPixels,
     Supervised,
+    Thin,
 )
 from geobis.experiments.supervised import models
 from geobis.experiments.supervised.data import CLASSES, Images, load_images
@@ -31,6 +32,7 @@ SEQUENCES_HELD_OUT = 1000
 # Above every seed that a run may have, so that none trains on the held-out sequences.
 HELD_OUT_SEED = 2**32 - 1
 EVALUATION_BATCH = 250
+PRINCIPAL_SAMPLE = 2000
 
 
 def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
@@ -121,6 +123,10 @@ def _image_task(settings: OnImages, images: Images, generator: torch.Generator) 
         model = models.AdaptedConvolutions(images.training.shape[1], settings.rank)
     elif isinstance(settings, Deep):
         model = models.DeepNetwork(pixels, settings.hidden, settings.depth)
+        if settings.fixed_ends:
+            model.fix_ends(images.training[:PRINCIPAL_SAMPLE])
+    elif isinstance(settings, Thin):
+        model = models.ThinNetwork(pixels, settings.hidden)
     else:
         model = models.OrthogonalMLP(pixels)
     return Task(model, batches(), (present(images.validation), images.validation_labels))

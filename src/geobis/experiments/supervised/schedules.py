@@ -1,0 +1,28 @@
+"""What a run needs for `budget = "scheduled"`: its costs, and a record of what it chose."""
+
+from collections.abc import Callable
+from typing import Any
+
+import geobis
+from geobis.analysis import optimal_budget
+from geobis.experiments import replicas
+from geobis.experiments.errors import InputError
+from geobis.optim.plan.passes import members_of
+
+
+def measured_costs(optimizer: Any, training_step: Callable[[], object]) -> tuple[float, ...]:
+    """The same on every replica."""
+    try:
+        return replicas.leader(geobis.measure_costs(optimizer, training_step))
+    except ValueError as error:
+        raise InputError(f"'budget' is 'scheduled', but the {error}") from error
+
+
+def scheduled_shares(optimizer: Any) -> list[float]:
+    """K* over the number of blocks, for each weight that has a schedule of its own."""
+    group, shares = optimizer.param_groups[0], []
+    for member in () if group["share_budget"] else members_of([group]).values():
+        if averages := optimizer.state[member.parameter].get("schedule"):
+            count, (fixed, each, *_) = member.passes[0].block_count, group["costs"]
+            shares.append(optimal_budget(averages[0], averages[1], fixed, each, count) / count)
+    return shares
