@@ -17,8 +17,6 @@ from benchmarks.timing import milliseconds
 from examples.language_model import Transformer
 
 WIDTH, STEPS = 192, 400
-# About as many steps on cells as fit into Muon's time.
-LONGER = 520
 LARGE_WIDTH, LARGE_STEPS = 384, 1000
 ADAMW, MUON, CELLS, DENSE = "AdamW", "Muon", "Fixed norm, cells", "Fixed norm, dense"
 SMALL_CELLS, ORTHOGONAL = "Fixed norm, cells of 32", "Orthogonal with a gain"
@@ -105,14 +103,25 @@ def _plot(runs: dict[str, list[Training]]) -> None:
     plt.savefig(DOCS / "images" / "transformer.png", dpi=110)
 
 
+def _steps_in_muons_time(data_dir: Path | None) -> int:
+    """About as many steps on cells as this machine takes while Muon takes all of its own."""
+    trials = (
+        Training(SIDES[name].build, tuned(name, data_dir), TUNING_SEEDS[0], WIDTH, 200, data_dir)
+        for name in (MUON, CELLS)
+    )
+    theirs, own = in_turns(*trials)
+    return int(round(STEPS * theirs.seconds / own.seconds, -1))
+
+
 def main(data_dir: Path | None) -> None:
     entries = {name: (side.build, tuned(name, data_dir), STEPS) for name, side in SIDES.items()}
     dense = ours("orthogonal", radius="start", gain=True, design="dense")
     entries[f"{ORTHOGONAL}, dense"] = dense, *entries[ORTHOGONAL][1:]
     entries[f"{CELLS}, nothing tuned"] = SIDES[CELLS].build, DEFAULTS, STEPS
-    entries[f"{CELLS}, {LONGER} steps"] = *entries[CELLS][:2], LONGER
     for build, settings, _ in entries.values():
         _load_kernels(build, settings, WIDTH)
+    longer = _steps_in_muons_time(data_dir)
+    entries[f"{CELLS}, {longer} steps"] = *entries[CELLS][:2], longer
     runs: dict[str, list[Training]] = {name: [] for name in entries}
     for seed in RACE_SEEDS:
         for name, (build, settings, steps) in entries.items():
