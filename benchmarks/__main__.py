@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import (
     convergence,
+    convolutions,
     defaults,
     designs,
     drift,
@@ -25,7 +26,9 @@ BENCHMARKS = {
     "correction": drift.correction_cost,
     "variance": designs.variance,
     "scaling": designs.scaling,
+    "convolution-steps": convolutions.step_times,
     "muon-steps": transformer.step_times,
+    "certified": convolutions.certified,
     "transformer": transformer.main,
     "large-transformer": transformer.large,
     "widths": transformer.widths,
@@ -37,9 +40,9 @@ parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument(
     "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default those up to muon-steps"
 )
-parser.add_argument("--data-dir", type=Path, help="a folder with mnist/ and wikitext-2/")
+parser.add_argument("--data-dir", type=Path, help="a folder with the data sets")
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {list(BENCHMARKS)}")
-for name in arguments.names or list(BENCHMARKS)[:-5]:
+for name in arguments.names or list(BENCHMARKS)[:-6]:
     BENCHMARKS[name](arguments.data_dir)

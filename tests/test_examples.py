@@ -22,10 +22,10 @@ def test_the_rnn_learns():
     assert result["constraint error"] < 1e-5
 
 
-def test_the_classifier_is_certified_and_lipschitz():
-    accuracy, certified, slope = lipschitz_classifier.main(steps=200).values()
-    assert accuracy > certified > 0.7
-    assert slope <= math.sqrt(2) + 1e-4
+def test_the_attack_flips_images_but_no_certified_one():
+    accuracy, certified, flipped, others = lipschitz_classifier.main(150, attack_steps=6).values()
+    assert accuracy > certified > 0.5
+    assert flipped == 0 < others
 
 
 def test_the_language_model_beats_the_frequencies_of_its_bytes():

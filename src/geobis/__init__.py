@@ -1,6 +1,6 @@
 """Training under orthogonality and other manifold constraints, by sampled steps."""
 
-from geobis import analysis
+from geobis import analysis, nn
 from geobis.designs.standalone import sample, water_fill
 from geobis.geometry.constraints import constraint_error, project_
 from geobis.optim.costs import measure_costs
@@ -15,6 +15,7 @@ __all__ = [
     "analysis",
     "constraint_error",
     "measure_costs",
+    "nn",
     "param_groups",
     "project_",
     "sample",

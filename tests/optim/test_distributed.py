@@ -210,6 +210,20 @@ def check_one_bad_shard_stops_every_process():
     assert_identical(whole(model), before)
 
 
+def check_convolutions_stay_orthogonal(wrap):
+    torch.manual_seed(0)
+    alone = torch.nn.Sequential(geobis.nn.OrthogonalConv2d(2, 12, 3, 2).double())
+    wrapped, inputs = wrap(copy.deepcopy(alone)), torch.randn(4, 2, 4, 4).double()
+    for model, share in ((alone, inputs), (wrapped, inputs.chunk(2)[distributed.get_rank()])):
+        optimizer = geobis.SGD(geobis.param_groups(model), lr=0.5)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(share).relu().mean().backward()
+            optimizer.step()
+    with torch.no_grad():
+        assert_close(wrapped.eval()(inputs), alone.eval()(inputs))
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     for index, variant in enumerate(VARIANTS):
@@ -233,6 +247,8 @@ if __name__ == "__main__":
         check_a_full_checkpoint_resumes(variant, True, geobis.Muon)
         folder = Path(sys.argv[1], f"muon{index}")
         check_a_distributed_checkpoint_resumes(variant, torch.bfloat16, folder, geobis.Muon)
+    for wrap in (torch.nn.parallel.DistributedDataParallel, shard):
+        check_convolutions_stay_orthogonal(wrap)
     check_a_reset_reaches_every_shard()
     check_an_offload_that_the_group_cannot_reach_is_refused()
     check_one_bad_shard_stops_every_process()

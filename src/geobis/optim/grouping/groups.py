@@ -22,8 +22,8 @@ _logger = logging.getLogger("geobis")
 _OTHER_SIDE = {"input": "output", "output": "input"}
 _OVERLAPPING = (
     "the filters will be orthonormal, but their windows overlap, so the convolution is not "
-    "orthogonal. Its norm can reach the kernel's size, which voids a Lipschitz bound. Only a "
-    "stride equal to the kernel size gives an orthogonal layer"
+    "orthogonal. Its norm can reach the kernel's size, which voids a Lipschitz bound. Use "
+    "geobis.nn.OrthogonalConv2d, or a stride equal to the kernel size"
 )
 _AS_ONE_MATRIX = (
     "the filters are orthonormal as one matrix, and each group of them will now be made so. To "
@@ -44,6 +44,7 @@ def param_groups(
     names logged at level INFO to the logger `"geobis"`. A weight that is plainly no fresh random
     one also gets a warning. Each group of a convolution is one matrix of flattened filters, and so
     is each gate of a GRU or LSTM. An embedding's padding row is not moved onto the sphere.
+    The factors of the layers of `geobis.nn` are orthogonal with no pattern.
 
     Args:
         model: The model.
@@ -74,10 +75,14 @@ def param_groups(
     groups: list[tuple[dict[str, Any], list[Tensor]]] = []
     strays, cautions = [], defaultdict(list)
     for parameter, (name, *_) in names.items():
-        manifold, given = chosen.get(parameter, ("euclidean", {}))
+        storage = storages[parameter]
+        manifold, given = chosen.get(
+            parameter, ("orthogonal" if storage.factor else "euclidean", {})
+        )
+        if storage.factor:
+            _check_factor(name, manifold, given)
         options = {"manifold": manifold, **given}
         if manifold != "euclidean":
-            storage = storages[parameter]
             options |= _as_stored(parameter, name, options, storage)
             with about(name):
                 start, found = _start(parameter, options, storage)
@@ -102,6 +107,16 @@ def param_groups(
         _logger.info("Projected %s onto manifold %r.", names[parameter][0], manifold)
     groups.sort(key=lambda group: group[0]["manifold"] == "euclidean")
     return [{"params": held, "names": [names[p][0] for p in held], **each} for each, held in groups]
+
+
+def _check_factor(name: str, manifold: str, options: dict[str, Any]) -> None:
+    changes = [key for key in ("shape", "split", "dim", "radius", "gain") if options.get(key)]
+    if manifold != "orthogonal" or changes:
+        cause = f"the option {changes[0]}" if changes else f"manifold={manifold!r}"
+        raise ValueError(
+            f"{name} is a factor of an orthogonal convolution, which {cause} would spoil. Narrow "
+            "the pattern that matches it. To freeze the layer, call requires_grad_(False) on it."
+        )
 
 
 def _start(

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from geobis.nn.base import FactoredConvolution
+
 _GATES = {nn.GRU: 3, nn.GRUCell: 3, nn.LSTM: 4, nn.LSTMCell: 4}
 
 
@@ -19,10 +21,14 @@ class Storage(NamedTuple):
     padding: int | None = None
     #: A convolution's windows overlap, so the layer is not orthogonal though its filters are.
     overlapping: bool = False
+    #: It is a factor of a layer of `geobis.nn`, which is orthogonal only if its factors are.
+    factor: bool = False
 
 
 def storage_of(module: nn.Module, attribute: str, parameter: Tensor) -> Storage:
     """How this module holds the parameter that it has under this name."""
+    if isinstance(module, FactoredConvolution) and attribute != "bias":
+        return Storage(tuple(parameter.shape), tuple(parameter.shape), factor=True)
     for kind, gates in _GATES.items():
         if isinstance(module, kind) and attribute.startswith(("weight_ih", "weight_hh")):
             shape = gates, parameter.shape[0] // gates, parameter.shape[-1]

@@ -56,7 +56,7 @@ def match(
                         "of the patterns, or name it in exclude to leave it Euclidean."
                     )
                 merged.update(options)
-    return chosen
+    return {parameter: ("euclidean", {}) for parameter in excluded} | chosen
 
 
 def _with_options(listed: Any, keyword: str) -> dict[str, dict[str, Any]]:

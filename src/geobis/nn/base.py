@@ -1,0 +1,168 @@
+"""What the orthogonal convolutions share: their factors, and the kernel that those make."""
+
+import math
+from contextlib import nullcontext
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from geobis.geometry.constraints import locate, project_
+from geobis.kernels.precision import full_precision
+from geobis.nn.axes import Axis, Sizes, for_each_axis, paddings_of, whole
+from geobis.nn.factors import build_kernel, factor_shapes, undo_delays_
+
+
+class FactoredConvolution(nn.Module):
+    """Every parameter but `bias` is a batch of orthogonal matrices."""
+
+    dimensions: ClassVar[int]
+    transposed: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = "same",
+        dilation: Sizes = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "circular",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.in_channels = whole("in_channels", in_channels)
+        self.out_channels = whole("out_channels", out_channels)
+        self.groups = whole("groups", groups)
+        self.kernel_size = for_each_axis("kernel_size", kernel_size, self.dimensions)
+        self.stride = for_each_axis("stride", stride, self.dimensions)
+        self.dilation = for_each_axis("dilation", dilation, self.dimensions)
+        self.padding, self.padding_mode = padding, padding_mode
+        self._paddings = paddings_of(self._axes, padding, padding_mode)
+        if dtype is not None and not dtype.is_floating_point:
+            raise ValueError(f"dtype={dtype} is not valid. Give a real floating-point type.")
+
+        shapes = factor_shapes(*self._channels_of_a_group(), self.groups, self._axes)
+        self._factor_names = list(shapes)
+        for name, shape in shapes.items():
+            setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
+        offsets = nn.Parameter(torch.empty(self.out_channels, device=device, dtype=dtype))
+        self.bias: nn.Parameter | None
+        self.register_parameter("bias", offsets if bias else None)
+        self._kept: tuple[list[Tensor], Tensor] | None = None
+        self.reset_parameters()
+
+    @property
+    def _axes(self) -> list[Axis]:
+        sizes = zip(self.kernel_size, self.stride, self.dilation, strict=True)
+        return [Axis(*each) for each in sizes]
+
+    def _channels_of_a_group(self) -> tuple[int, int]:
+        """Those on the fine grid and on the strided one, or a `ValueError` if none can serve."""
+        names = ["in_channels", "out_channels"][:: -1 if self.transposed else 1]
+        fine, strided = (getattr(self, name) for name in names)
+        if fine % self.groups or strided % self.groups:
+            raise ValueError(
+                f"groups={self.groups} must divide in_channels={self.in_channels} and "
+                f"out_channels={self.out_channels}."
+            )
+        taps = math.prod(axis.window for axis in self._axes)
+        if taps < math.prod(self.stride) and strided > taps * fine:
+            raise ValueError(
+                f"With kernel_size={self.kernel_size} and dilation={self.dilation}, "
+                f"stride={self.stride} skips some pixels, and no orthogonal convolution has "
+                f"{names[1]}={strided}. Give at most {taps * fine}; or a kernel no smaller than "
+                "the stride, and a dilation that has no factor in common with it."
+            )
+        return fine // self.groups, strided // self.groups
+
+    def _factors(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._factor_names}
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Start as a random orthogonal map of the window at the kernel's centre."""
+        for name, factor in self._factors().items():
+            if not factor.is_meta:
+                project_(factor.normal_(), shape=tuple(factor.shape))
+                if name == "projectors":
+                    undo_delays_(factor, self._axes)
+        if self.bias is not None:
+            self.bias.zero_()
+
+    @property
+    def weight(self) -> Tensor:
+        """The kernel, as the plain layer holds it. Writing to it does not change the layer."""
+        factors = self._factors()
+        kind, dtype = factors["mixer"].device.type, factors["mixer"].dtype
+        precise = torch.promote_types(dtype, torch.float32)
+        with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
+            factors = {name: factor.to(precise) for name, factor in factors.items()}
+            return build_kernel(factors, self._axes).to(dtype)
+
+    def _kernel(self) -> Tensor:
+        """The kernel for a forward pass. Evaluation keeps it until a factor changes."""
+        if self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self.weight
+        factors = list(self._factors().values())
+        if any(type(factor) is not nn.Parameter or factor.is_meta for factor in factors):
+            return self.weight
+        # Values are compared, since a write through `.data` leaves no other trace.
+        if self._kept is None or not all(map(_same, factors, self._kept[0])):
+            with torch.inference_mode(False), torch.no_grad():
+                self._kept = [factor.clone() for factor in factors], self._checked_kernel()
+        learning = torch.is_grad_enabled() and any(factor.requires_grad for factor in factors)
+        return self.weight if learning else self._kept[1]
+
+    def _checked_kernel(self) -> Tensor:
+        self._check_factors()
+        with full_precision():
+            return self.weight
+
+    def _check_factors(self) -> None:
+        for name, factor in self._factors().items():
+            constraint = locate(factor, {"manifold": "orthogonal", "shape": tuple(factor.shape)})
+            if not factor.is_meta and not constraint.holds(factor):
+                raise RuntimeError(
+                    f"{self} is no longer orthogonal: its {name} is off by "
+                    f"{constraint.violation(factor):.1e}. Train it with a geobis optimizer over "
+                    "geobis.param_groups(model). That call also mends factors that were averaged, "
+                    "drawn anew or rounded."
+                )
+
+    def train(self, mode: bool = True) -> Self:
+        """As for any module. Entering evaluation raises if a factor has left its manifold."""
+        if not mode:
+            self._check_factors()
+        self._kept = None
+        return super().train(mode)
+
+    @torch.no_grad()
+    def _filled(self, kind: Any, **arguments: Any) -> nn.Module:
+        """A plain convolution with this layer's kernel and bias."""
+        kernel = self._checked_kernel()
+        shared = ("in_channels", "out_channels", "kernel_size", "stride", "dilation", "groups")
+        arguments |= {name: getattr(self, name) for name in shared}
+        plain = nn.utils.skip_init(
+            kind, bias=self.bias is not None, device=kernel.device, dtype=kernel.dtype, **arguments
+        )
+        plain.weight.copy_(kernel)
+        if self.bias is not None:
+            plain.bias.copy_(self.bias)
+        return plain
+
+    def extra_repr(self) -> str:
+        usual = {"padding": "same", "dilation": (1,) * self.dimensions, "groups": 1}
+        given = {name: getattr(self, name) for name in ("kernel_size", "stride", *usual)}
+        given |= {"padding_mode": self.padding_mode} | (
+            {} if self.bias is not None else {"bias": False}
+        )
+        shown = (f"{name}={value!r}" for name, value in given.items() if value != usual.get(name))
+        return ", ".join([str(self.in_channels), str(self.out_channels), *shown])
+
+
+def _same(factor: Tensor, kept: Tensor) -> bool:
+    return (factor.dtype, factor.device) == (kept.dtype, kept.device) and factor.equal(kept)

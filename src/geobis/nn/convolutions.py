@@ -1,0 +1,170 @@
+"""Convolutions whose whole operator is orthogonal."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from geobis.nn.axes import Sizes, for_each_axis
+from geobis.nn.base import FactoredConvolution
+
+_PADS: dict[str, dict[int, Any]] = {
+    "circular": {1: nn.CircularPad1d, 2: nn.CircularPad2d},
+    "zeros": {1: nn.ZeroPad1d, 2: nn.ZeroPad2d},
+}
+
+
+def _last_axis_first(pairs: list[tuple[int, int]]) -> list[int]:
+    return [size for pair in reversed(pairs) for size in pair]
+
+
+def _padded(input: Tensor, pairs: list[tuple[int, int]], mode: str) -> Tensor:
+    if not any(sizes := _last_axis_first(pairs)):
+        return input
+    return functional.pad(input, sizes, "circular" if mode == "circular" else "constant")
+
+
+class _Convolution(FactoredConvolution):
+    _plain: ClassVar[type[nn.Module]]
+    _convolve: Callable[..., Tensor]
+
+    def _even_padding(self) -> tuple[int, ...] | None:
+        before, after = zip(*self._paddings, strict=True)
+        return before if before == after else None
+
+    def forward(self, input: Tensor) -> Tensor:
+        sizes, circular = input.shape[-self.dimensions :], self.padding_mode == "circular"
+        if circular and any(size % step for size, step in zip(sizes, self.stride, strict=False)):
+            raise ValueError(
+                f"stride={self.stride} does not divide the input's size {tuple(sizes)}, so "
+                "circular padding would count some pixels twice. Pad the input to a multiple of "
+                "it, or give padding_mode='zeros'."
+            )
+        padding = None if circular else self._even_padding()
+        if padding is None:
+            input = _padded(input, self._paddings, self.padding_mode)
+        steps = self.stride, padding or 0, self.dilation
+        return self._convolve(input, self._kernel(), self.bias, *steps, self.groups)
+
+    def export(self) -> nn.Module:
+        """A plain `torch.nn` convolution that computes the same, with weights of its own.
+
+        Where one end of an axis needs more padding than the other, it is a `Sequential` of a
+        padding layer and the convolution.
+
+        Raises:
+            RuntimeError: If a factor has left its manifold.
+        """
+        if padding := self._even_padding():
+            return self._filled(self._plain, padding=padding, padding_mode=self.padding_mode)
+        pad = _PADS[self.padding_mode][self.dimensions](tuple(_last_axis_first(self._paddings)))
+        return nn.Sequential(pad, self._filled(self._plain))
+
+
+class OrthogonalConv2d(_Convolution):
+    """A convolution whose singular values are all 1, or with zero padding at most 1.
+
+    It takes the arguments of `torch.nn.Conv2d`. `param_groups` finds its parameters by itself, and
+    only a geobis optimizer keeps them orthogonal. `eval()` and `export()` raise if they are not.
+
+    Args:
+        in_channels: As in `torch.nn.Conv2d`.
+        out_channels: Likewise. A layer with no fewer outputs than inputs keeps every distance.
+        kernel_size: An integer, or one for each axis.
+        stride: Under circular padding it must divide the input's size.
+        padding: `"same"` gives the input's size over the stride. With zeros, any padding will do.
+        dilation: As in `torch.nn.Conv2d`.
+        groups: Each group is orthogonal. One of a single channel at stride 1 can only copy it.
+        bias: Whether to add a learnt offset.
+        padding_mode: `"circular"` or `"zeros"`.
+        device: Where to make the parameters.
+        dtype: Their type.
+
+    Examples:
+        >>> layer, images = OrthogonalConv2d(3, 16, 3, stride=2), torch.randn(5, 3, 8, 8)
+        >>> print(f"{layer(images).norm().detach() / images.norm():.4f}")
+        1.0000
+        >>> layer.export()
+        Conv2d(3, 16, kernel_size=(3, 3), stride=(2, 2), padding=(1, 1), padding_mode=circular)
+    """
+
+    dimensions, _plain, _convolve = 2, nn.Conv2d, staticmethod(functional.conv2d)
+
+
+class OrthogonalConv1d(_Convolution):
+    """As `OrthogonalConv2d`, for sequences."""
+
+    dimensions, _plain, _convolve = 1, nn.Conv1d, staticmethod(functional.conv1d)
+
+
+class OrthogonalConvTranspose2d(FactoredConvolution):
+    """The adjoint of an `OrthogonalConv2d`, with the arguments of `torch.nn.ConvTranspose2d`.
+
+    By default its output is `stride` times the input's size. With `padding_mode="zeros"` and a
+    number for `padding`, the size is that of the plain layer.
+
+    Examples:
+        >>> OrthogonalConvTranspose2d(16, 4, 3, stride=2)(torch.randn(5, 16, 4, 4)).shape
+        torch.Size([5, 4, 8, 8])
+    """
+
+    dimensions, transposed = 2, True
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Sizes,
+        stride: Sizes = 1,
+        padding: Sizes | str = "same",
+        output_padding: Sizes | None = None,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Sizes = 1,
+        padding_mode: str = "circular",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        sizes = in_channels, out_channels, kernel_size, stride, padding, dilation, groups
+        super().__init__(*sizes, bias, padding_mode, device, dtype)
+        circular = padding_mode == "circular"
+        # The input is extended by all that reaches the output, and the surplus is cropped.
+        self._margins: list[tuple[int, int]] = []
+        self._crops: list[int] = []
+        filling = []
+        for axis, (before, after) in zip(self._axes, self._paddings, strict=True):
+            reach = max(axis.span - 1 - before, before + axis.stride - 1) // axis.stride
+            margin = reach if circular else after - before
+            self._margins.append((margin, margin + before - after))
+            self._crops.append(before + margin * axis.stride)
+            filling.append(axis.stride - axis.span + before + after)
+        self.output_padding = self._output_padding(output_padding, tuple(filling))
+
+    def _output_padding(self, given: Sizes | None, filling: tuple[int, ...]) -> tuple[int, ...]:
+        keeps_size = self.padding == "same" or self.padding_mode == "circular"
+        if given is None:
+            return filling if keeps_size else (0, 0)
+        sizes = for_each_axis("output_padding", given, 2, least=0)
+        if keeps_size and sizes != filling:
+            raise ValueError(
+                f"output_padding={given!r} does not give stride times the input's size. Leave it "
+                "out, or give padding_mode='zeros' and a number for padding."
+            )
+        limits = map(max, self.stride, self.dilation)
+        if any(size >= limit for size, limit in zip(sizes, limits, strict=True)):
+            raise ValueError(f"output_padding={given!r} must be below the stride or the dilation.")
+        return sizes
+
+    def forward(self, input: Tensor) -> Tensor:
+        input = _padded(input, self._margins, self.padding_mode)
+        steps = self.stride, self._crops, self.output_padding, self.groups, self.dilation
+        return functional.conv_transpose2d(input, self._kernel(), self.bias, *steps)
+
+    def export(self) -> nn.Module:
+        """As `OrthogonalConv2d.export`. Circular padding always takes a layer of its own."""
+        sizes = {"padding": tuple(self._crops), "output_padding": self.output_padding}
+        plain = self._filled(nn.ConvTranspose2d, **sizes)
+        margins = tuple(_last_axis_first(self._margins))
+        return nn.Sequential(_PADS[self.padding_mode][2](margins), plain) if any(margins) else plain
