@@ -22,11 +22,9 @@ def tree_distances() -> torch.Tensor:
 
 
 def distance(manifold: str, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    apart = (left - right).norm(dim=-1)
     if manifold == "euclidean":
-        return apart
-    room = (1 - left.square().sum(-1)) * (1 - right.square().sum(-1))
-    return 2 * (apart / room.sqrt()).asinh()
+        return (left - right).norm(dim=-1)
+    return geobis.distance(left, right, manifold)
 
 
 def distortion(manifold: str, steps: int) -> float:

@@ -9,6 +9,8 @@ SAMPLED = ["bernoulli", "uniform", "pivotal", "sampford", "dpp"]
 PARTITIONS = ["partition", "weighted-partition", "matching"]
 DESIGNS = ["dense", *SAMPLED, *PARTITIONS]
 RETRACTIONS = ["cayley", "exp", "qr", "polar"]
+# The options that a manifold cannot do without.
+NEEDED = {"fixed-rank": {"rank": 2}}
 
 
 def orthonormal(*shape, dtype=torch.float64):
@@ -124,6 +126,11 @@ def normal_vector(point, manifold, side="input"):
         normal = point * torch.randn_like(point[..., :1])
         normal[..., 0] *= -1 if manifold == "lorentz" else 1
         return normal
+    if manifold == "spd":
+        return (square := torch.randn_like(point)) - square.mT
+    if manifold == "fixed-rank":
+        left, _, right = torch.linalg.svd(point)
+        return left[..., 2:] @ torch.randn_like(point)[..., 2:, 2:] @ right[..., 2:, :]
     if manifold == "isospectral" and side == "both":
         left, values, right = torch.linalg.svd(point, full_matrices=False)
         return left * torch.randn_like(values)[..., None, :] @ right
@@ -135,13 +142,20 @@ def normal_vector(point, manifold, side="input"):
     return normal.mT if turned else normal
 
 
+def random_point(manifold, shape, dtype):
+    noise = torch.randn(shape, dtype=dtype) / 4
+    if manifold == "spd":
+        noise = noise @ noise.mT + torch.eye(shape[-1]) / 2
+    return geobis.project_(noise, manifold, shape, **NEEDED.get(manifold, {}))
+
+
 def run_with_normal_field(
     shape, optimizer, size, seed, steps=50, dtype=torch.float64, device="cpu", **options
 ):
     """The start and the end of a noisy run, with normal vectors added to its gradients."""
     torch.manual_seed(seed)
     manifold, side = options.get("manifold", "orthogonal"), options.get("side", "input")
-    start = geobis.project_(torch.randn(shape, dtype=dtype) / 4, manifold, shape)
+    start = random_point(manifold, shape, dtype)
     weight, target = nn.Parameter(start.to(device, copy=True)), torch.randn_like(start)
     stepper = optimizer([weight], shape=shape, seed=seed, **options)
     for _ in range(steps):

@@ -8,6 +8,7 @@ import pytest
 
 from examples import (
     hyperbolic_tree,
+    independent_components,
     language_model,
     lipschitz_classifier,
     orthogonal_rnn,
@@ -44,6 +45,11 @@ def test_pca_agrees_with_scikit_learn():
 def test_the_learned_rotation_beats_none_and_a_random_one():
     plain, random, learned = quantisation_rotation.main(steps=150).values()
     assert learned < 0.9 * min(plain, random)
+
+
+def test_the_photographs_are_untangled():
+    mixed, unmixed, _, reason = independent_components.main().values()
+    assert (mixed < 0.9, unmixed > 0.99, reason) == (True, True, "tolerance_grad")
 
 
 def test_the_tree_fits_hyperbolic_space_better():

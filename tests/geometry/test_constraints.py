@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from geobis import constraint_error, project_
 from geobis.geometry.catalogue import GEOMETRIES
-from tests.support import orthogonality_error, orthonormal
+from tests.support import NEEDED, orthogonality_error, orthonormal
 
 
 @pytest.mark.parametrize("shape", [(6, 6), (9, 4), (4, 9)])
@@ -22,9 +22,11 @@ def test_projection_is_the_polar_factor_in_the_same_storage(shape):
 @pytest.mark.parametrize("manifold", GEOMETRIES)
 @pytest.mark.parametrize("size", [0.0, 1e-20, 1.0, 1e20])
 def test_projection_lands_on_the_manifold_and_stays(manifold, size):
-    tensor = project_(torch.randn(7, 3) * size, manifold)
-    assert constraint_error(tensor, manifold) < 1e-6
-    assert_close(project_(tensor.clone(), manifold), tensor)
+    options, rows = NEEDED.get(manifold, {}), 3 if manifold in ("rotation", "spd") else 7
+    tensor = project_(torch.randn(rows, 3) * size, manifold, **options)
+    assert constraint_error(tensor, manifold, **options) < 1e-6
+    slack = 1e-6 * max(size, 10) if manifold in ("spd", "fixed-rank") else 1e-5
+    assert_close(project_(tensor.clone(), manifold, **options), tensor, atol=slack, rtol=1.3e-6)
 
 
 @pytest.mark.parametrize("shape", [(600, 600), (40, 700)])
@@ -52,11 +54,12 @@ def test_the_error_of_a_vector(manifold, row, error):
 
 @pytest.mark.parametrize("manifold", GEOMETRIES)
 def test_a_nan_is_neither_hidden_nor_projected(manifold):
-    tensor = project_(torch.randn(4, 2), manifold)
+    options = NEEDED.get(manifold, {})
+    tensor = project_(torch.randn(4, 4), manifold, **options)
     tensor[1, 1] = math.nan
-    assert math.isnan(constraint_error(tensor, manifold))
+    assert math.isnan(constraint_error(tensor, manifold, **options))
     with pytest.raises(ValueError, match="NaN"):
-        project_(tensor, manifold)
+        project_(tensor, manifold, **options)
 
 
 @pytest.mark.parametrize(

@@ -5,17 +5,19 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from geobis import constraint_error, project_
+from geobis import constraint_error
 from geobis.geometry.base import Direction, Split
 from geobis.geometry.catalogue import GEOMETRIES
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Blend
-from tests.support import riemannian_gradient
+from tests.support import NEEDED, random_point, riemannian_gradient
 
 SHAPES = {
     "orthogonal": [(2, 5, 5), (2, 7, 3), (1, 4, 1)],
     "grassmann": [(2, 7, 3)],
     "isospectral": [(2, 4, 6), (1, 6, 3)],
+    "rotation": [(2, 3, 3)],
+    "spd": [(2, 4, 4)],
 }
 CASES = [
     pytest.param(
@@ -24,7 +26,7 @@ CASES = [
     for name, geometry in GEOMETRIES.items()
     for shape in SHAPES.get(name, [(2, 5, 4)])
     for kind in geometry.block_kinds
-    for size in ([1] if kind in ("givens", "matchings") else [1, 2, 4])
+    for size in ([1] if kind in ("givens", "matchings", "whole") else [1, 2, 4])
 ]
 TINY = 1e-7
 
@@ -33,7 +35,15 @@ def minkowski(point):
     return torch.cat([-point[..., :1], point[..., 1:]], -1)
 
 
+def outside_both_subspaces(x, u):
+    inverse = torch.linalg.pinv(x, rtol=1e-10)
+    return (u := u - x @ inverse @ u) - u @ inverse @ x
+
+
 GRADIENTS = {
+    "rotation": riemannian_gradient,
+    "spd": geoopt.SymmetricPositiveDefinite().egrad2rgrad,
+    "fixed-rank": lambda x, g: g - outside_both_subspaces(x, g),
     "orthogonal": riemannian_gradient,
     "grassmann": lambda x, g: g - x @ x.mT @ g,
     "isospectral": lambda x, g: (g @ x.mT - x @ g.mT) / 2 @ x,
@@ -43,6 +53,9 @@ GRADIENTS = {
 }
 # Each is zero exactly for a tangent vector u at x.
 NORMAL_PARTS = {
+    "rotation": lambda x, u: x.mT @ u + u.mT @ x,
+    "spd": lambda x, u: u - u.mT,
+    "fixed-rank": outside_both_subspaces,
     "orthogonal": lambda x, u: x.mT @ u + u.mT @ x,
     "grassmann": lambda x, u: x.mT @ u,
     "isospectral": lambda x, u: x.mT @ u + u.mT @ x,
@@ -51,18 +64,18 @@ NORMAL_PARTS = {
 }
 # The metric, as the map that lowers an index.
 METRICS = {
+    "spd": lambda x, u: x.inverse() @ u @ x.inverse(),
     "lorentz": lambda x, u: minkowski(u),
     "poincare": lambda x, u: u * 4 / (1 - x.square().sum(-1, keepdim=True)) ** 2,
 }
 
 
 def problem(name, shape, dtype=torch.float64):
-    point = project_(torch.randn(shape, dtype=dtype) / 4, name, shape)
-    return point, torch.randn(shape, dtype=dtype)
+    return random_point(name, shape, dtype), torch.randn(shape, dtype=dtype)
 
 
 def blocks_at(name, point, gradient, split):
-    geometry, points = GEOMETRIES[name](), Matrices.of(point.clone())
+    geometry, points = GEOMETRIES[name](**NEEDED.get(name, {})), Matrices.of(point.clone())
     blend = Blend(Matrices.of(gradient))
     return geometry.blocks(points, Direction(blend), split)
 
@@ -114,6 +127,19 @@ def test_retractions_are_first_order(name, shape, split):
         )
 
 
+@pytest.mark.parametrize("name", GEOMETRIES)
+def test_a_frame_has_the_gradient_and_its_norm(name):
+    point, gradient = problem(name, SHAPES.get(name, [(2, 5, 4)])[-1])
+    frame = GEOMETRIES[name](**NEEDED.get(name, {})).frame(point)
+    coordinates = frame.coordinates(gradient)
+    velocity = (point - frame.descend(coordinates, TINY)) / TINY
+    assert_close(frame.tangent(coordinates), coordinates)
+    assert_close((gradient * velocity).sum(), coordinates.square().sum(), atol=0, rtol=1e-5)
+    # An orbit's frame is scaled by the weight's norm.
+    if name != "isospectral":
+        assert_close(velocity, GRADIENTS[name](point, gradient), atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize("size", [0.0, 1e-20, 1.0, 30.0, 1e20])
 @pytest.mark.parametrize(("name", "shape", "split"), CASES)
 def test_points_stay_on_the_manifold_in_float32(name, shape, split, size):
@@ -126,6 +152,6 @@ def test_points_stay_on_the_manifold_in_float32(name, shape, split, size):
                 blocks.move_all(1.0)
             else:
                 blocks.move(torch.arange(drawn), torch.full((drawn,), 2.0, dtype=torch.float64))
-            assert constraint_error(blocks.point, name, shape) < 3e-6
+            assert constraint_error(blocks.point, name, shape, **NEEDED.get(name, {})) < 3e-6
             if name == "isospectral":
                 assert_close(torch.linalg.svdvals(blocks.point), torch.linalg.svdvals(point))

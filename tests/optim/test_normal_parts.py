@@ -34,16 +34,19 @@ CASES = [
     {"budget": "scheduled", "costs": (3.0, 1.0)},
     {"blocks": "rows", "budget": "scheduled", "costs": (0.2, 1.0)},
     {"share_budget": True},
+    {"manifold": "spd", "lr": 1e-4},
+    {"manifold": "fixed-rank", "rank": 2},
 ]
 
 
 def assert_blind(shape, rule, options, seed=0, size=10.0, dtype=torch.float64):
     optimizer, hyperparameters = RULES[rule]
+    options = {"lr": 0.004, **options}
     if options.get("design") == "dpp":
         options = {"budget": 3, **options}
     runs = [
         run_with_normal_field(
-            shape, optimizer, scale, seed, dtype=dtype, lr=0.004, **hyperparameters, **options
+            shape, optimizer, scale, seed, dtype=dtype, **hyperparameters, **options
         )
         for scale in (0.0, size)
     ]
@@ -63,7 +66,7 @@ def assert_blind(shape, rule, options, seed=0, size=10.0, dtype=torch.float64):
     size=st.floats(1, 100),
 )
 def test_a_normal_field_changes_no_run(options, rows, columns, count, rule, seed, size):
-    columns = columns or rows
+    columns = rows if options.get("manifold") == "spd" else columns or rows
     columns += options.get("manifold") == "grassmann" and rows == columns
     assert_blind((count, rows, columns), rule, options, seed, size)
 

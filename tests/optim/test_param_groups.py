@@ -155,9 +155,9 @@ def test_another_librarys_manifold_is_warned_of_unless_it_is_ours(theirs, ours, 
 @pytest.mark.parametrize(
     ("group", "outcome", "message"),
     [
-        ({"manifold": "poincare", "c": 2}, ValueError, "c=2.*√c"),
+        ({"manifold": "poincare", "c": 2}, ValueError, "c=2.*curvature=c"),
         ({"manifold": "lorentz", "k": 0.5}, ValueError, "k=0.5"),
-        ({"manifold": "poincare", "curvature": 3}, ValueError, "curvature=3"),
+        ({"curvature": 3}, UserWarning, "'curvature'.*ignores"),
         ({"dim": 768}, UserWarning, "'dim'.*ignores"),
         ({"split": "train"}, UserWarning, "'split'.*ignores"),
         ({"gains": [1, 2]}, UserWarning, "'gains'.*mean 'gain'"),

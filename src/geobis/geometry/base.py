@@ -62,6 +62,8 @@ class Split(NamedTuple):
 
     def count_blocks(self, rows: int, columns: int) -> int:
         """The number of blocks in one matrix."""
+        if self.kind == "whole":
+            return 1
         if self.kind == "givens":
             return pair_count(rows)
         if self.kind == "matchings":
@@ -128,6 +130,24 @@ class Blocks(ABC):
         raise TypeError(f"{self.split.kind} blocks are not pairs of rows.")
 
 
+class Frame(ABC):
+    """Coordinates for the tangent vectors at `point`, in which the metric is the plain one."""
+
+    point: Tensor
+
+    @abstractmethod
+    def coordinates(self, gradient: Tensor) -> Tensor:
+        """Those of the Riemannian gradient."""
+
+    def tangent(self, coordinates: Tensor) -> Tensor:
+        """The part of some coordinates from another point that is tangent here."""
+        return coordinates
+
+    @abstractmethod
+    def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
+        """The points along −step_sizes·tangent, in new memory."""
+
+
 @dataclass(frozen=True)
 class Geometry(ABC):
     """A manifold of matrices. Its fields are the options of a group that it is built from."""
@@ -147,10 +167,12 @@ class Geometry(ABC):
     takes_zero_row = False
     #: Rounding errors add up over the steps, unless `correct` is called now and then.
     drifts = False
-    #: Those of `radius` and `gain` that it takes.
+    #: Those of `radius`, `gain` and `curvature` that it takes.
     scale_options: ClassVar[tuple[str, ...]] = ()
     #: Whether it can follow a signed direction.
     takes_signs = False
+    #: What to add when a weight is refused for being off the manifold.
+    advice = ""
 
     def passes(self, layout: Layout) -> list[Layout]:
         """The layout for each pass of a step, transposed if the pass needs that."""
@@ -192,6 +214,10 @@ class Geometry(ABC):
     def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
         """The same for a Euclidean gradient, which differs where momenta are held in a frame."""
         return self.tangent_sizes(points, gradient, step)
+
+    @abstractmethod
+    def frame(self, point: Tensor) -> Frame:
+        """The whole tangent space at these points, for a step that samples nothing."""
 
     @abstractmethod
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:

@@ -4,9 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from geobis.geometry.base import Geometry
+from geobis.geometry.fixed_rank import FixedRank
 from geobis.geometry.hyperbolic import Lorentz, Poincare
 from geobis.geometry.isospectral import Isospectral
 from geobis.geometry.orthogonal import Grassmann, Orthogonal
+from geobis.geometry.rotation import Rotation
+from geobis.geometry.spd import SPD
 from geobis.geometry.sphere import Sphere
 
 GEOMETRIES: dict[str, type[Geometry]] = {
@@ -16,6 +19,9 @@ GEOMETRIES: dict[str, type[Geometry]] = {
     "sphere": Sphere,
     "lorentz": Lorentz,
     "poincare": Poincare,
+    "rotation": Rotation,
+    "spd": SPD,
+    "fixed-rank": FixedRank,
 }
 
 

@@ -39,7 +39,11 @@ class Constraint(NamedTuple):
         with full_precision():
             for layout in self.layouts:
                 matrices = layout.read(tensor)
-                moved = self.geometry.project(matrices)
+                # Hyperbolic space alone has a projection that depends on the scale.
+                curved = "curvature" in self.geometry.scale_options
+                moved = self.geometry.project(
+                    matrices / self._radii(matrices) if curved else matrices
+                )
                 if self.radius != 1:
                     moved = moved * self._radii(matrices)
                 if padded and self.geometry.takes_zero_row:
@@ -85,6 +89,8 @@ def locate(tensor: Tensor, options: Mapping[str, Any]) -> Constraint:
         raise ValueError(
             f"a tensor of layout {tensor.layout} cannot be constrained. Make it dense."
         )
+    if options.get("rank") is not None and manifold != "fixed-rank":
+        raise ValueError(f"rank does not fit manifold={manifold!r}. Use manifold='fixed-rank'.")
     geometry = build_geometry(options)
     if tensor.dtype not in geometry.dtypes:
         raise ValueError(
@@ -93,23 +99,33 @@ def locate(tensor: Tensor, options: Mapping[str, Any]) -> Constraint:
         )
     layouts = views_of(tensor.shape, options, geometry.rowwise)
     turned = [geometry.passes(layout)[0] for layout in layouts]
-    return Constraint(geometry, turned, _radius(geometry, options))
+    return Constraint(geometry, turned, radius_of(geometry, options))
 
 
-def _radius(geometry: Geometry, options: Mapping[str, Any]) -> float | None:
-    radius, gain = options.get("radius"), options.get("gain")
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf
+
+
+def radius_of(geometry: Geometry, options: Mapping[str, Any]) -> float | None:
+    """The weight's scale against a point's, or None if each has its own."""
+    radius, gain, curvature = map(options.get, ("radius", "gain", "curvature"))
+    if curvature is not None and not _is_positive(curvature):
+        raise ValueError(
+            f"curvature={curvature!r} is not valid. Give a positive number c, for curvature −c."
+        )
     if gain not in (None, False, True):
         raise ValueError(f"gain={gain!r} is not valid. Give True or False; a number is a radius.")
-    number = isinstance(radius, Real) and not isinstance(radius, bool)
-    if not (0 < float(radius) < math.inf if number else radius in (None, "start")):  # type: ignore[arg-type]
+    if not (_is_positive(radius) or radius in (None, "start")):
         raise ValueError(f"radius={radius!r} is not valid. Give a positive number, or 'start'.")
-    for name, value in (("radius", radius), ("gain", gain)):
+    for name, value in (("radius", radius), ("gain", gain), ("curvature", curvature)):
         if value and name not in geometry.scale_options:
             fitting = [key for key, kind in GEOMETRIES.items() if name in kind.scale_options]
             raise ValueError(
                 f"{name} does not fit manifold={options['manifold']!r}. Leave it out, or use one "
                 f"of {fitting}."
             )
+    if curvature:
+        return float(curvature) ** -0.5
     return None if gain or radius == "start" else float(radius or 1)
 
 
@@ -128,12 +144,17 @@ def constraint_error(
     gain: bool = False,
     split: int | Sequence[int] | None = None,
     dim: int | None = None,
+    curvature: float | None = None,
+    rank: int | None = None,
 ) -> float:
     """How far a tensor is from its manifold. NaN if the tensor holds one.
 
     For `"orthogonal"` and `"grassmann"` it is the largest entry of |XᵀX − I|, and for `"sphere"`
     the largest |‖x‖² − 1|. For `"lorentz"` it is the largest |⟨x, x⟩ + 1| / x₀², and for
-    `"poincare"` the largest ‖x‖² that is not below 1. For the other manifolds it is 0.
+    `"poincare"` the largest ‖x‖² that is not below 1. A reflection adds 2 for `"rotation"`. For
+    `"spd"` it is the asymmetry over the largest entry, or 1 if the matrix is not safely positive
+    definite. For `"fixed-rank"` it is the first surplus singular value over the largest. For the
+    other manifolds it is 0.
 
     It measures the matrix, not the layer. A convolution with orthonormal filters can stretch its
     input by as much as its kernel's size, unless the stride equals that size.
@@ -146,6 +167,8 @@ def constraint_error(
         gain: Any scale is right, as with `radius="start"`.
         split: The rows are this many separate matrices, or matrices in these proportions.
         dim: The axis along which a table's vectors lie.
+        curvature: A positive c, for a hyperbolic space of curvature −c.
+        rank: For `"fixed-rank"`.
 
     Examples:
         >>> constraint_error(2 * torch.eye(3))
@@ -156,6 +179,7 @@ def constraint_error(
     if manifold == "euclidean":
         return 0.0
     options = {"radius": radius, "gain": gain, "split": split, "dim": dim}
+    options |= {"curvature": curvature, "rank": rank}
     constraint = locate(tensor, {"manifold": manifold, "shape": shape, **options})
     return constraint.violation(tensor, padded=False)
 
@@ -170,6 +194,8 @@ def project_(
     gain: bool = False,
     split: int | Sequence[int] | None = None,
     dim: int | None = None,
+    curvature: float | None = None,
+    rank: int | None = None,
 ) -> Tensor:
     """Move a tensor to the nearest point on its manifold, in place, and return it.
 
@@ -183,6 +209,8 @@ def project_(
         gain: Keep the norm too, unless `radius` is a number.
         split: The rows are this many separate matrices, or matrices in these proportions.
         dim: The axis along which a table's vectors lie.
+        curvature: A positive c, for a hyperbolic space of curvature −c.
+        rank: For `"fixed-rank"`.
 
     Examples:
         >>> constraint_error(project_(torch.randn(5, 3))) < 1e-6
@@ -194,6 +222,7 @@ def project_(
     if manifold == "euclidean":
         return tensor
     options = {"radius": radius, "gain": gain, "split": split, "dim": dim}
+    options |= {"curvature": curvature, "rank": rank}
     constraint = locate(tensor, {"manifold": manifold, "shape": shape, **options})
     if not all(layout.read(tensor).isfinite().all() for layout in constraint.layouts):
         raise ValueError("tensor holds a NaN or an infinity. Initialise it before projecting.")

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Count, Direction, Geometry, Split
+from geobis.geometry.base import Blocks, Count, Direction, Frame, Geometry, Split
 from geobis.geometry.stiefel import grouped
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
@@ -27,8 +27,8 @@ def row_norms(rows: Tensor) -> Tensor:
 
 
 def dot(left: Tensor, right: Tensor) -> Tensor:
-    """Row-by-row dot products, kept as a column."""
-    return (left * right).sum(-1, keepdim=True)
+    """Row-by-row real dot products, kept as a column."""
+    return (left.conj() * right).real.sum(-1, keepdim=True)
 
 
 class Product(Geometry):
@@ -77,6 +77,23 @@ class Product(Geometry):
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
         return Factors(self, points, direction, split)
+
+    def frame(self, point: Tensor) -> Frame:
+        return _RowFrame(self, point)
+
+
+class _RowFrame(Frame):
+    def __init__(self, space: Product, point: Tensor) -> None:
+        self.space, self.point = space, point
+
+    def coordinates(self, gradient: Tensor) -> Tensor:
+        return self.space.in_frame(self.point, gradient)
+
+    def tangent(self, coordinates: Tensor) -> Tensor:
+        return self.space.tangent(self.point, coordinates)
+
+    def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
+        return self.space.descend(self.point, tangent, step_sizes, self.space.retractions[0])
 
 
 class Factors(Blocks):

@@ -1,4 +1,7 @@
-"""Rows in hyperbolic space of curvature −1, in two models. Both move along geodesics."""
+"""Rows in hyperbolic space of curvature −1, in two models. Both move along geodesics.
+
+A space of curvature −c is one of these, at the radius 1/√c.
+"""
 
 from typing import ClassVar
 
@@ -22,6 +25,7 @@ def _within(rows: Tensor, radius: float) -> Tensor:
 class _Hyperbolic(Product):
     retractions = ("exp",)
     dtypes = (torch.float32, torch.float64)
+    scale_options = ("curvature",)
     bounds: ClassVar[dict[torch.dtype, float]]
 
     def limits(self, dtype: torch.dtype) -> tuple[float, float]:

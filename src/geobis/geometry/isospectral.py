@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Count, Direction, Geometry, Split
+from geobis.geometry.base import Blocks, Count, Direction, Frame, Geometry, Split
 from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
 from geobis.geometry.layout import Layout
 from geobis.kernels.matrices import Matrices
+from geobis.kernels.rotations import orthonormal_factor
 
 # The input side, W ← W·R, rotates the rows of the transpose.
 SIDES = {"input": (True,), "output": (False,), "both": (True, False)}
@@ -59,3 +60,30 @@ class Isospectral(Geometry):
         if direction.scales is not None:
             direction = direction._replace(scales=_positive(direction.scales * _row_length(points)))
         return PAIR_BLOCKS[split.kind](points, direction, split)
+
+    def frame(self, point: Tensor) -> Frame:
+        return _OrbitFrame(point, both=self.side == "both")
+
+
+class _OrbitFrame(Frame):
+    """The coordinates are the flattened generator of each side, times the length of its rows."""
+
+    def __init__(self, point: Tensor, both: bool) -> None:
+        self.point, self.sides = point, point.shape[1 : 2 + both]
+        self._norms = _positive(torch.linalg.matrix_norm(point, keepdim=True))
+
+    def coordinates(self, gradient: Tensor) -> Tensor:
+        unit, parts = self.point / self._norms, []
+        for rows in self.sides:
+            product = gradient @ unit.mH
+            parts.append((product - product.mH).flatten(1) * (rows**0.5 / 2))
+            gradient, unit = gradient.mT, unit.mT
+        return torch.cat(parts, 1)
+
+    def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
+        point, parts = self.point, tangent.split([rows * rows for rows in self.sides], 1)
+        for rows, part in zip(self.sides, parts, strict=True):
+            turn = part.view(-1, rows, rows) / self._norms * (-step_sizes * rows**0.5)
+            turn.diagonal(dim1=1, dim2=2).add_(1)
+            point = (orthonormal_factor(turn) @ point).mT
+        return point if len(self.sides) == 2 else point.mT

@@ -7,11 +7,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Count, Direction, Geometry, Split
+from geobis.geometry.base import Blocks, Count, Direction, Frame, Geometry, Split
 from geobis.geometry.givens import PAIR_BLOCKS, generator_sizes
 from geobis.geometry.layout import Layout
 from geobis.geometry.stiefel import (
     PROJECTED_BLOCKS,
+    StiefelFrame,
     followed_tangent,
     matrix_sizes,
     project_momentum,
@@ -91,6 +92,9 @@ class Orthogonal(Geometry):
             direction = direction._replace(blend=replace(blend, gradient=Matrices.of(doubled)))
         return PAIR_BLOCKS[split.kind](points, direction, split, unit_rows=rows == columns)
 
+    def frame(self, point: Tensor) -> Frame:
+        return StiefelFrame(point, horizontal=False)
+
     def _tangent(self, point: Tensor, direction: Direction) -> Tensor:
         """ΩX, without Ω unless the matrix is square."""
         if direction.scales is None:
@@ -118,3 +122,6 @@ class Grassmann(Orthogonal):
         if direction.scales is not None:
             tangent /= direction.scales[..., None]
         return PROJECTED_BLOCKS[split.kind](points, direction, tangent, split, True)
+
+    def frame(self, point: Tensor) -> Frame:
+        return StiefelFrame(point, horizontal=True)

@@ -1,11 +1,12 @@
-"""Rows of unit length."""
+"""Rows of unit length. A complex row is stepped as a real one of twice the length."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Direction, Split
+from geobis.geometry.base import Blocks, Count, Direction, Split
 from geobis.geometry.factors import Factors, Product, dot, row_norms
 from geobis.geometry.stiefel import matrix_sizes
 from geobis.kernels import backend
@@ -14,9 +15,16 @@ from geobis.kernels.operands import Blend, RowStep
 from geobis.kernels.rotations import ANGLES
 
 
+def _real(stack: Matrices) -> Matrices:
+    if not stack.like.is_complex():
+        return stack
+    return Matrices.of(torch.view_as_real(stack.joined()).flatten(2))
+
+
 class Sphere(Product):
     """The unit sphere, with gradient g − (g·x)x. Its QR and polar retractions both normalise."""
 
+    dtypes = (*Product.dtypes, torch.complex64, torch.complex128)
     takes_zero_row = takes_signs = True
     scale_options = ("radius", "gain")
 
@@ -39,7 +47,18 @@ class Sphere(Product):
         angle = ANGLES[retraction](distance)
         return point * angle.cos() + heading * angle.sin()
 
+    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
+        return super().gradient_sizes(_real(points), _real(gradient), step)
+
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
+        return _real(vectors).row_sizes
+
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
+        if points.like.is_complex():
+            blend = direction.blend
+            momentum = blend.momentum and _real(blend.momentum)
+            blend = replace(blend, gradient=_real(blend.gradient), momentum=momentum)
+            points, direction = _real(points), direction._replace(blend=blend)
         return (SignedRows if direction.signed else Factors)(self, points, direction, split)
 
 

@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Direction, Split
+from geobis.geometry.base import Blocks, Direction, Frame, Split
 from geobis.geometry.retractions import RETRACTIONS
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
@@ -58,6 +58,23 @@ def followed_tangent(point: Tensor, blend: Blend, horizontal: bool) -> Tensor:
     followed = project_momentum(point, blend, horizontal)
     projected = any(followed.data_ptr() == each.like.data_ptr() for each in blend.carried)
     return followed.clone() if projected else project_tangent(point, followed, horizontal)
+
+
+class StiefelFrame(Frame):
+    """Tangents are held as they are."""
+
+    def __init__(self, point: Tensor, horizontal: bool) -> None:
+        self.point, self.horizontal = point, horizontal
+
+    def coordinates(self, gradient: Tensor) -> Tensor:
+        return self.tangent(gradient)
+
+    def tangent(self, coordinates: Tensor) -> Tensor:
+        return project_tangent(self.point, coordinates, self.horizontal)
+
+    def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
+        # QR leaves no drift to correct.
+        return RETRACTIONS["qr"](self.point.clone(), tangent * -step_sizes)
 
 
 class _Projected(Blocks):

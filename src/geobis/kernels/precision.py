@@ -24,10 +24,19 @@ def _device_types() -> list[str]:
     return list(filter(torch.amp.is_autocast_available, kinds))
 
 
+def _products_are_lowered() -> bool:
+    return any(settings.fp32_precision not in ("none", "ieee") for settings in _PRODUCTS)
+
+
+def is_lowered() -> bool:
+    """Whether any of the shortcuts is on."""
+    return _products_are_lowered() or any(map(torch.is_autocast_enabled, _device_types()))
+
+
 def _raise_precision() -> None:
-    precisions = [settings.fp32_precision for settings in _PRODUCTS]
-    if all(precision in ("none", "ieee") for precision in precisions):
+    if not _products_are_lowered():
         return
+    precisions = [settings.fp32_precision for settings in _PRODUCTS]
     for settings in _PRODUCTS:
         settings.fp32_precision = "ieee"
     # TunableOp still reads the older switch, and PyTorch refuses that while the two disagree.

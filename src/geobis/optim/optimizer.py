@@ -19,6 +19,7 @@ from geobis.optim.plan.options import (
     DEFAULTS,
     check_group_keys,
     check_keywords,
+    check_keywords_fit,
     optional_options,
     plain,
 )
@@ -42,6 +43,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         self._forget()
         settings = {**defaults, **DEFAULTS, **options}
         super().__init__(params, {key: plain(value) for key, value in settings.items()})
+        check_keywords_fit(options, self.param_groups)
 
     def _forget(self) -> None:
         """Drop what is derived from the groups. It is never saved, and is rebuilt on demand."""

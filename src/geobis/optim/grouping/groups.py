@@ -49,8 +49,8 @@ def param_groups(
     Args:
         model: The model.
         exclude: Patterns whose matches stay Euclidean, whatever else they match.
-        **patterns: For any of `orthogonal`, `grassmann`, `isospectral`, `sphere`, `lorentz`,
-            `poincare` and `euclidean`: shell-style patterns for the names in
+        **patterns: For any manifold, such as `orthogonal`, `sphere`, `fixed_rank` or
+            `euclidean`: shell-style patterns for the names in
             `model.named_parameters()`, or a dict from each pattern to its options. Where several
             patterns give a parameter one option, the last counts.
 

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from geobis.geometry.constraints import MANIFOLDS
 from geobis.geometry.layout import FLATTENED, is_flattened
-from geobis.optim.plan.options import DEFAULTS, check_group_keys, plain, suggestion
+from geobis.optim.plan.options import (
+    DEFAULTS,
+    check_group_keys,
+    check_keywords_fit,
+    plain,
+    suggestion,
+)
 
 Patterns = str | Iterable[str] | Mapping[str, Mapping[str, Any]]
 Names = dict[Tensor, list[str]]
@@ -39,10 +45,11 @@ def match(
         p for pattern in _with_options(exclude, "exclude") for p in _find(names, pattern, "exclude")
     }
     chosen: dict[Tensor, tuple[str, dict[str, Any]]] = {}
-    for manifold, listed in patterns.items():
+    for keyword, listed in patterns.items():
+        manifold = keyword.replace("_", "-")
         if manifold not in MANIFOLDS:
             raise ValueError(
-                f"{manifold} is not a manifold.{suggestion(manifold, [*MANIFOLDS, 'exclude'])} Use "
+                f"{keyword} is not a manifold.{suggestion(manifold, [*MANIFOLDS, 'exclude'])} Use "
                 f"one of {list(MANIFOLDS)}, and give options as {{pattern: {{option: value}}}}."
             )
         for pattern, options in _with_options(listed, manifold).items():
@@ -74,6 +81,7 @@ def _with_options(listed: Any, keyword: str) -> dict[str, dict[str, Any]]:
         if fixed := {"params", "names", "manifold"} & options.keys():
             raise ValueError(f"{min(fixed)} is not an option of {pattern!r}. Leave it out.")
         check_group_keys(options, [*DEFAULTS, *_RULE_OPTIONS], keyword)
+        check_keywords_fit(options, [{"manifold": keyword}])
         found[pattern] = {key: plain(value) for key, value in options.items()}
     return found
 

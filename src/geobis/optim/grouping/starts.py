@@ -7,7 +7,9 @@ from torch import Tensor
 
 from geobis.geometry.constraints import Constraint
 from geobis.geometry.layout import Layout
+from geobis.geometry.rotation import Rotation
 from geobis.kernels.precision import full_precision
+from geobis.kernels.rotations import identity_like
 
 # Independent entries of deviation σ give a largest singular value near σ(√m + √n). Training leaves
 # a few directions that stand out from that.
@@ -35,6 +37,12 @@ def _loss(
     largest = matrices.abs().amax((1, 2), keepdim=True)
     if manifold == "poincare":
         return "rows outside the ball land on its rim, and hardly move. Start them near the origin"
+    if manifold == "spd":
+        return "eigenvalues that are not positive land near zero, and hardly move. Start from I"
+    if manifold == "rotation" and (matrices.mT @ matrices).allclose(
+        identity_like(matrices), atol=1e-4
+    ):
+        raise ValueError(f"it is orthogonal, but no rotation. {Rotation.advice}")
     if manifold == "lorentz":
         return None
     empty = ~matrices.any(2) if rowwise else largest == 0

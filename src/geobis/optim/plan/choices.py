@@ -61,7 +61,9 @@ class Plan(NamedTuple):
 def check_plan(fields: Mapping[str, Any]) -> None:
     """Raise a `TypeError` unless a stored plan could have been made here."""
     plan = Plan(**fields)
-    known = plan.design in DESIGNS and plan.blocks in SHARES and plan.retraction in ANGLES
+    known = (
+        plan.design in DESIGNS and plan.blocks in (*SHARES, "whole") and plan.retraction in ANGLES
+    )
     sizes = plan.block_size, plan.cell_size, plan.correction_interval + 1
     if not known or not all(isinstance(size, int) and size > 0 for size in sizes):
         raise TypeError(f"{fields} is no plan")
@@ -78,7 +80,10 @@ def make_plans(parameter: Tensor, group: Mapping[str, Any]) -> list[Plan]:
             "Use manifold='orthogonal'."
         )
     plans = [_plan(geometry, turned, group) for each in layouts for turned in geometry.passes(each)]
-    if parameter.is_complex() and any(DESIGNS[plan.design] not in _FOR_COMPLEX for plan in plans):
+    if parameter.is_complex() and geometry.rowwise:
+        if takes_signs(group):
+            raise ValueError("Muon takes no complex sphere. Give this parameter to geobis.Adam.")
+    elif parameter.is_complex() and any(DESIGNS[p.design] not in _FOR_COMPLEX for p in plans):
         raise ValueError("a complex matrix takes design='dense', 'partition' or 'matching'.")
     return plans
 
@@ -101,6 +106,11 @@ def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any]) -> Plan:
             if layout.folded:
                 rows, columns = layout.folded, columns // layout.folded
             design = signed_design(rows, columns, group)
+    if geometry.block_kinds == ("whole",) and design != "dense":
+        raise ValueError(
+            f"manifold={group['manifold']!r} takes only design='dense'. Leave design, budget and "
+            "the other options of sampling out."
+        )
     _check_combination(geometry, design, group)
     if rows == 1 and (DESIGNS[design].partitions or not geometry.rowwise):
         # A single row has no pair to sample.

@@ -31,6 +31,8 @@ PLANNED = [key for key in DEFAULTS if key not in ("seed", "statistics")]
 _PEERS = {
     "orthogonal": "Stiefel",
     "grassmann": "Stiefel",
+    "rotation": "Stiefel",
+    "spd": "SymmetricPositiveDefinite",
     "sphere": "Sphere",
     "lorentz": "Lorentz",
     "poincare": "PoincareBall",
@@ -69,7 +71,7 @@ def plan_new_group(group: Group, position: int, defaults: Group) -> None:
                 raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
     _plan(group, position)
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
-        _warn_of_foreign_manifold(parameter, name, group["manifold"])
+        _warn_of_foreign_manifold(parameter, name, group)
         if group["manifold"] != "euclidean" and not parameter.is_meta:
             check_on_manifold(parameter, name, group)
     if group["statistics"]:
@@ -84,17 +86,20 @@ def check_statistics(name: str, passes: Sequence[Pass]) -> None:
             check_arrays(each.layout, each.layout.oriented[1], f"{name}: statistics=True")
 
 
-def _warn_of_foreign_manifold(parameter: Tensor, name: str, manifold: str) -> None:
+def _warn_of_foreign_manifold(parameter: Tensor, name: str, group: Group) -> None:
     """Other libraries hang a manifold on the parameter, where geobis does not look."""
     if (theirs := getattr(parameter, "manifold", None)) is None:
         return
     kinds = [kind.__name__ for kind in type(theirs).__mro__]
-    curvature = abs(float(torch.as_tensor(getattr(theirs, "k", 1.0)).detach().flatten()[0]))
-    if _PEERS.get(manifold) not in kinds or abs(curvature - 1) > 1e-6:
+    manifold = group["manifold"]
+    # geoopt's k is the ball's curvature, but the square of the hyperboloid's radius.
+    k = abs(float(torch.as_tensor(getattr(theirs, "k", 1.0)).detach().flatten()[0]))
+    ours = optional_options(group).get("curvature", 1.0) ** (-1 if manifold == "lorentz" else 1)
+    if _PEERS.get(manifold) not in kinds or abs(k / ours - 1) > 1e-6:
         warnings.warn(
             f"{name} carries another library's manifold, {kinds[0]}, which geobis ignores: it will "
-            f"be trained with manifold={manifold!r}. Name its manifold in geobis.param_groups, or "
-            "leave it to that library's optimizer. Hyperbolic manifolds here have curvature −1.",
+            f"be trained with manifold={manifold!r}. Name its manifold and its curvature in "
+            "geobis.param_groups, or leave it to that library's optimizer.",
             stacklevel=1,
         )
 
@@ -175,6 +180,7 @@ def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
         scalable = "radius" in constraint.geometry.scale_options and "radius" not in view
         scaled = scalable and constraint._replace(radius=None).holds(parameter)
         advice = " To keep its own scale, give radius='start'." if scaled else ""
+        advice = f"{advice} {constraint.geometry.advice}".rstrip()
         raise ValueError(
             f"{name} is not on manifold={manifold!r}: its constraint error is "
             f"{constraint.violation(parameter, padded=False):.2g}. Call "

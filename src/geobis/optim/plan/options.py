@@ -25,6 +25,8 @@ class Options(TypedDict, total=False):
     gain: bool
     split: int | Sequence[int] | None
     dim: int | None
+    curvature: float | None
+    rank: int | None
     design: str
     budget: int | float | str
     cell_size: int | str | None
@@ -70,11 +72,13 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 # A group holds these only once they are set. Distributed checkpointing asks a stored state for
 # every key of a live group, so a key in all groups would shut out the states stored without it.
 _SWITCHES = ("maximize", "nesterov")
-OPTIONAL = ("radius", "gain", "split", "dim")
+# On other manifolds, a group's key of these names is the user's own.
+_OF_MANIFOLDS = {"curvature": ("lorentz", "poincare"), "rank": ("fixed-rank",)}
+OPTIONAL = ("radius", "gain", "split", "dim", *_OF_MANIFOLDS)
 # Ignoring these would silently train something else.
 _UNSUPPORTED = ("amsgrad", "dampening")
 # Other libraries choose a geometry by these.
-_FOREIGN = ("c", "k", "curvature")
+_FOREIGN = ("c", "k")
 
 
 def suggestion(word: object, known: Iterable[object], cutoff: float = 0.6) -> str:
@@ -114,15 +118,29 @@ def check_keywords(options: Mapping[str, object], known: Iterable[str]) -> None:
             raise ValueError(f"{key}={options[key]!r} is not valid. See the options page.")
 
 
+def check_keywords_fit(options: Mapping[str, object], groups: Sequence[Mapping[str, Any]]) -> None:
+    """Refuse a keyword for a manifold that no group has."""
+    for key, manifolds in _OF_MANIFOLDS.items():
+        if options.get(key) is not None and not any(g["manifold"] in manifolds for g in groups):
+            raise ValueError(f"{key} is for the manifolds {list(manifolds)}. Leave it out.")
+
+
 def _is_label(key: str, value: object) -> bool:
     """Whether a group's entry is plainly the user's own, though it has an option's name."""
     width = key == "dim" and isinstance(value, int) and value >= 8
     return width or (key == "split" and isinstance(value, str))
 
 
+def _is_unit_curvature(key: str, value: object) -> bool:
+    return key == "curvature" and isinstance(value, Real) and value in (1, -1)
+
+
 def optional_options(group: Mapping[str, Any]) -> dict[str, Any]:
     """Those of `OPTIONAL` that the group sets."""
-    given = ((key, group[key]) for key in OPTIONAL if key in group)
+    manifold = group.get("manifold")
+    keys = (key for key in OPTIONAL if manifold in _OF_MANIFOLDS.get(key, [manifold]))
+    # Either sign of a unit curvature can only mean the default.
+    given = [(k, group[k]) for k in keys if k in group and not _is_unit_curvature(k, group[k])]
     return {
         key: plain(value)
         for key, value in given
@@ -142,7 +160,8 @@ def check_group_keys(group: Mapping[str, object], known: Iterable[str], manifold
     for key, value in group.items():
         if key in _UNSUPPORTED and value:
             raise ValueError(f"{key} is an option of torch.optim that geobis lacks. Leave it out.")
-        if (key in _FOREIGN or _is_label(key, value)) and manifold != "euclidean":
+        unused = key == "curvature" and manifold not in _OF_MANIFOLDS[key]
+        if (key in _FOREIGN or unused or _is_label(key, value)) and manifold != "euclidean":
             _check_foreign(key, value, manifold)
         # Schedulers and trainers derive their keys from ours, as in max_momentum and lr_scale.
         derived = any(f"_{option}_" in f"_{key}_" for option in known)
@@ -156,12 +175,11 @@ def check_group_keys(group: Mapping[str, object], known: Iterable[str], manifold
 
 def _check_foreign(key: str, value: Any, manifold: object) -> None:
     """Refuse a key that plainly asks for another geometry, and warn of one that may."""
-    if key in ("c", "k", "curvature") and manifold in ("lorentz", "poincare"):
+    if key in _FOREIGN and manifold in _OF_MANIFOLDS["curvature"]:
         # geoopt writes curvature −1 as c=1 or as k=−1, and its hyperboloid has k=1.
         if value not in ((1, -1) if key != "c" else (1,)):
             raise ValueError(
-                f"{key}={value!r} is not an option: the curvature is −1. For curvature −c, keep "
-                "the points here, and divide their distances by √c."
+                f"{key}={value!r} is not an option. For curvature −c, give curvature=c."
             )
     else:
         message = (
@@ -178,7 +196,8 @@ def check_number(name: str, value: object, below: float = math.inf, positive: bo
         raise ValueError(f"{name}={value!r} is out of range. Give a number in {bounds}.")
 
 
-def _check_integer(name: str, value: object, least: int) -> None:
+def check_integer(name: str, value: object, least: int) -> None:
+    """Refuse anything but an int of at least `least`."""
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(f"{name}={value!r} is not valid. Give an int of at least {least}.")
 
@@ -191,10 +210,10 @@ def check_options(group: Mapping[str, Any]) -> None:
                 f"{name}={group[name]!r} is unknown.{suggestion(group[name], choices)} "
                 f"Use one of {list(choices)}."
             )
-    _check_integer("seed", group["seed"], 0)
-    _check_integer("block_size", group["block_size"], 1)
+    check_integer("seed", group["seed"], 0)
+    check_integer("block_size", group["block_size"], 1)
     if group["cell_size"] not in (None, "r*"):
-        _check_integer("cell_size", group["cell_size"], 2)
+        check_integer("cell_size", group["cell_size"], 2)
     costs = group["costs"]
     if (group["budget"] == "scheduled") != (costs is not None):
         raise ValueError(

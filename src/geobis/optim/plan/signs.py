@@ -31,7 +31,7 @@ def check_signed(geometry: Geometry, group: Mapping[str, Any]) -> None:
     """Refuse what has no meaning for a sign."""
     if not geometry.takes_signs:
         raise ValueError(
-            f"Muon's rate is a relative change, which manifold={group['manifold']!r} lacks. "
+            f"Muon follows a sign, for which manifold={group['manifold']!r} has no step. "
             "Give this parameter to geobis.Adam."
         )
     if group["design"] not in _DESIGNS:

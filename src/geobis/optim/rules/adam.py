@@ -82,7 +82,8 @@ class AdamRule(Rule):
 
     def advance_gain(self, batch: Batch) -> Tensor:
         # The rate is an entry's step. An entry is about the radius over the root of this length.
-        length = batch.points.columns if batch.geometry.rowwise else batch.points.rows
+        points, parts = batch.points, 1 + batch.points.like.is_complex()
+        length = parts * points.columns if batch.geometry.rowwise else points.rows
         assert batch.radii is not None
         return self.relative_gain_step(batch) * (self.lr * math.sqrt(length)) / batch.radii
 
@@ -201,7 +202,7 @@ class Adam(ManifoldOptimizer):
         weight_decay: Decoupled, and for Euclidean groups only.
         memory: While a matrix's gradients are mostly noise, the decay of its stored momentum
             rises from `betas[0]` up to this. With 0 the momentum is always `torch.optim.Adam`'s.
-            `"auto"` is 0.99 on the orthogonal and Grassmann manifolds, and otherwise 0.
+            `"auto"` is 0.99 on the orthogonal, rotation and Grassmann manifolds, else 0.
         maximize: Climb the loss.
         **options: `manifold`, `design`, `budget` and the others on the options page.
 
@@ -239,6 +240,6 @@ class Adam(ManifoldOptimizer):
         options = {**self.defaults, **param_group}
         if options["memory"] == "auto":
             # In fine-tuning the first gradients are soon stale, and remembering them overshoots.
-            remembers = options["manifold"] in ("orthogonal", "grassmann")
+            remembers = options["manifold"] in ("orthogonal", "rotation", "grassmann")
             param_group = {**param_group, "memory": MEMORY if remembers else 0.0}
         super().add_param_group(param_group)

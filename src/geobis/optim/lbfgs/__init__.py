@@ -1,0 +1,1 @@
+"""Riemannian L-BFGS, for problems with no noise."""

@@ -1,0 +1,116 @@
+"""Distances and maps against geoopt, and against the textbook at sixty digits."""
+
+import geoopt
+import mpmath
+import pytest
+import torch
+from torch.autograd import gradcheck
+from torch.testing import assert_close
+
+from geobis import constraint_error, distance, expmap, logmap, project_
+
+PEERS = [
+    ("sphere", {}, geoopt.Sphere()),
+    ("poincare", {}, geoopt.PoincareBall(torch.tensor(1.0).double())),
+    ("poincare", {"curvature": 0.3}, geoopt.PoincareBall(torch.tensor(0.3).double())),
+    ("lorentz", {}, geoopt.Lorentz()),
+    ("lorentz", {"curvature": 4}, geoopt.Lorentz(0.25)),
+    ("spd", {}, geoopt.SymmetricPositiveDefinite()),
+]
+CASES = [case[:2] for case in PEERS]
+
+
+def points(manifold, options, *batch):
+    noise = torch.randn(*batch, 3, 3, dtype=torch.float64) / 4
+    if manifold == "spd":
+        return noise @ noise.mT + torch.eye(3) / 4
+    return project_(noise, manifold, noise.shape, **options)
+
+
+@pytest.mark.parametrize(("manifold", "options", "peer"), PEERS)
+def test_they_are_geoopts_and_broadcast(manifold, options, peer):
+    x, y = points(manifold, options), points(manifold, options, 4)
+    both, near = (x.expand_as(y), y), {"atol": 1e-5, "rtol": 1e-5}
+    assert_close(distance(x, y, manifold, **options), peer.dist(*both), **near)
+    tangent = logmap(x, y, manifold, **options)
+    assert_close(tangent, peer.logmap(*both), **near)
+    assert_close(expmap(x, tangent / 3, manifold, **options), peer.expmap(x, tangent / 3), **near)
+    assert_close(expmap(x, tangent, manifold, **options), y, atol=1e-12, rtol=0)
+
+
+@pytest.mark.parametrize(("manifold", "options"), CASES)
+def test_gradients_are_right_even_where_the_points_meet(manifold, options):
+    x, y = (points(manifold, options).requires_grad_() for _ in "xy")
+    same, still = x.detach().clone().requires_grad_(), torch.zeros_like(x, requires_grad=True)
+    cases = [(distance, y), (logmap, y), (expmap, y / 4), (logmap, same), (expmap, still)]
+    for function, other in cases:
+        assert gradcheck(lambda a, b, f=function: f(a, b, manifold, **options), (x, other))
+    (apart := distance(x, same, manifold, **options)).sum().backward()
+    assert not torch.cat([apart.flatten(), x.grad.flatten(), same.grad.flatten()]).any()
+
+
+def textbook(manifold, x, y):
+    def dot(left, right):
+        return mpmath.fdot(left, right)
+
+    with mpmath.workdps(60):
+        x, y = ([mpmath.mpf(entry) for entry in each.tolist()] for each in (x, y))
+        if manifold == "sphere":
+            return float(mpmath.acos(dot(x, y) / mpmath.sqrt(dot(x, x) * dot(y, y))))
+        if manifold == "lorentz":
+            x, y = x[1:], y[1:]
+            return float(mpmath.acosh(mpmath.sqrt((1 + dot(x, x)) * (1 + dot(y, y))) - dot(x, y)))
+        squares = dot(x, x) - 2 * dot(x, y) + dot(y, y)
+        return float(mpmath.acosh(1 + 2 * squares / (1 - dot(x, x)) / (1 - dot(y, y))))
+
+
+@pytest.mark.parametrize("gap", [1e-6, 1e-3, 1.0, -2.0])
+@pytest.mark.parametrize(
+    ("manifold", "size"), [("sphere", 1), ("poincare", 0.5), ("poincare", 9), ("lorentz", 1e6)]
+)
+def test_float32_keeps_its_digits_up_close_and_at_the_rim(manifold, size, gap):
+    x = torch.nn.functional.normalize(torch.randn(5), dim=0) * size
+    y = x + gap * (x + size * 1e-3 * torch.randn(5))
+    x, y = (project_(each, manifold).requires_grad_() for each in (x, y))
+    found, tangent = distance(x, y, manifold), logmap(x, y, manifold)
+    assert found.item() == pytest.approx(textbook(manifold, x, y), rel=1e-6)
+    arrived = expmap(x, tangent.clamp(-9, 9), manifold)
+    assert constraint_error(arrived, manifold) < 1e-6
+    slopes = torch.autograd.grad(found + tangent.sum() + arrived.sum(), (x, y))
+    assert torch.cat(slopes).isfinite().all()
+
+
+def test_positive_definite_matrices_with_a_condition_number_of_1e8():
+    basis, logarithms = project_(torch.randn(9, 9).double()), torch.linspace(-9.2, 9.2, 9).double()
+    x, y = (basis * (sign * logarithms).exp() @ basis.T for sign in (1, -1))
+    assert_close(distance(x, y, "spd"), 2 * logarithms.norm())
+    expected = basis * (-2 * logarithms * logarithms.exp()) @ basis.T
+    assert logmap(x, y, "spd").dist(expected) < 1e-6 * expected.norm()
+
+
+def test_spheres_may_be_complex_scaled_or_in_columns():
+    x, y = project_(torch.randn(2, 4, 3, dtype=torch.complex128), "sphere", (2, 4, 3))
+    angles = (x.conj() * y).sum(1).real.acos()
+    options = {"radius": 3, "dim": 0}
+    assert_close(distance(3 * x.T, 3 * y.T, "sphere", **options), 3 * angles)
+    tangent = logmap(3 * x.T, 3 * y.T, "sphere", **options)
+    assert_close(tangent.norm(dim=0), 3 * angles)
+    assert_close(expmap(3 * x.T, tangent, "sphere", **options), 3 * y.T)
+
+
+@pytest.mark.parametrize(
+    ("other", "manifold", "options", "message"),
+    [
+        (torch.eye(3), "orthogonal", {}, "no such map"),
+        (torch.eye(3), "sphere", {"curvature": 2}, "curvature does not fit"),
+        (torch.eye(3), "poincare", {"curvature": -2}, "curvature=-2"),
+        (torch.ones(3, 1), "sphere", {}, "one length"),
+        (torch.eye(3), "sphere", {"dim": 2}, "dim=2"),
+        (torch.ones(3), "spd", {}, "square matrices"),
+        (-torch.eye(3), "spd", {}, "y is not positive definite"),
+        ([1, 0, 0], "sphere", {}, "must be tensors"),
+    ],
+)
+def test_bad_input_is_named(other, manifold, options, message):
+    with pytest.raises(ValueError, match=message):
+        distance(torch.eye(3), other, manifold, **options)
