@@ -2,6 +2,9 @@ site_name: geobis
 theme: readthedocs
 nav:
   - index.md
+  - certified.md
+  - embeddings.md
+  - noise-free.md
   - options.md
   - designs.md
   - training-stacks.md

@@ -232,3 +232,14 @@ def test_maxmin_sorts_pairs_and_its_jacobian_permutes_even_at_a_tie():
     assert MaxMin(0)(inputs).equal(inputs.view(2, -1).sort(0, descending=True).values.flatten())
     jacobian = torch.autograd.functional.jacobian(MaxMin(-1), inputs)
     assert (jacobian @ jacobian.T).equal(torch.eye(40))
+
+
+def test_stored_factors_keep_their_meaning():
+    # Each factor only moves channels about, so the kernel can be worked out by hand.
+    layer, identity = OrthogonalConv2d(1, 2, (2, 3), bias=False), torch.eye(2)
+    first, second = identity.view(2, 1, 2, 1)
+    factors = {"mixer": identity.flip(0)[None], "embedding": 0.6 * first + 0.8 * second}
+    layer.load_state_dict({**factors, "projectors": torch.stack([first, second, first])})
+    expected = torch.zeros(2, 1, 2, 3)
+    expected[1, 0, 0, 2], expected[0, 0, 1, 0] = 0.6, 0.8
+    torch.testing.assert_close(layer.weight, expected)

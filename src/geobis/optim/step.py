@@ -1,4 +1,4 @@
-"""The step on a manifold. Every constrained weight moves here, and nowhere else."""
+"""The step on a manifold. Under every rule, a constrained weight moves here and nowhere else."""
 
 from collections.abc import Callable, Sequence
 
