@@ -88,6 +88,18 @@ def test_positive_definite_matrices_with_a_condition_number_of_1e8():
     assert logmap(x, y, "spd").dist(expected) < 1e-6 * expected.norm()
 
 
+def test_the_way_back_from_far_out_on_the_hyperboloid():
+    origin, far = project_(torch.tensor([[0, 0, 0], [0, 3e5, 4e5]]).double(), "lorentz")
+    assert (
+        distance(expmap(far, logmap(far, origin, "lorentz"), "lorentz"), origin, "lorentz") < 1e-3
+    )
+
+
+def test_a_point_outside_the_ball_gives_no_plausible_number():
+    for function in (distance, expmap, logmap):
+        assert function(torch.ones(2), torch.zeros(2), "poincare").isnan().all()
+
+
 def test_spheres_may_be_complex_scaled_or_in_columns():
     x, y = project_(torch.randn(2, 4, 3, dtype=torch.complex128), "sphere", (2, 4, 3))
     angles = (x.conj() * y).sum(1).real.acos()

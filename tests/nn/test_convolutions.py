@@ -227,9 +227,43 @@ def test_inputs_that_would_void_the_bound_are_refused():
         MaxMin()(torch.zeros(2, 3))
 
 
+@pytest.mark.parametrize("kind", [OrthogonalConv2d, OrthogonalConvTranspose2d])
+def test_an_image_may_be_smaller_than_the_kernel(kind):
+    values = torch.linalg.svdvals(operator(scrambled(kind(3, 3, 7)), 1, 2))
+    torch.testing.assert_close(values, torch.ones(6))
+
+
+def test_the_transposed_layer_takes_an_output_size():
+    layer, inputs = (
+        OrthogonalConvTranspose2d(4, 4, 3, 2, 1, padding_mode="zeros"),
+        torch.ones(4, 3, 3),
+    )
+    torch.testing.assert_close(layer(inputs, (6, 5)), layer.export()(inputs, (6, 5)))
+    assert OrthogonalConvTranspose2d(4, 4, 3, 2)(inputs, (6, 6)).shape == (4, 6, 6)
+    with pytest.raises(ValueError, match="output_size"):
+        layer(inputs, (7, 7))
+
+
+def test_function_transforms_work_in_evaluation():
+    layer = scrambled(OrthogonalConv2d(4, 4, 3)).eval()
+    jacobian = torch.func.jacrev(layer)(torch.zeros(4, 2, 2)).reshape(16, 16)
+    torch.testing.assert_close(jacobian.T, operator(copy.deepcopy(layer), 2, 2))
+
+
+def test_only_the_factors_are_constrained_whatever_the_optimizers_defaults():
+    layer = OrthogonalConv2d(4, 4, 3)
+    layer.scale = nn.Parameter(torch.full((4, 1, 1), 0.5))
+    optimizer = geobis.Adam(geobis.param_groups(layer), lr=0.1, gain=True)
+    layer(torch.randn(4, 3, 3)).square().sum().backward()
+    optimizer.step()
+    assert layer.scale.eq(0.5).all()
+    torch.testing.assert_close(torch.linalg.svdvals(operator(layer, 2, 2)), torch.ones(16))
+
+
 def test_maxmin_sorts_pairs_and_its_jacobian_permutes_even_at_a_tie():
     inputs = torch.randint(3, (40,)).float()
     assert MaxMin(0)(inputs).equal(inputs.view(2, -1).sort(0, descending=True).values.flatten())
+    assert MaxMin(0)(torch.tensor([-1000, 1]).bfloat16()).tolist() == [1, -1000]
     jacobian = torch.autograd.functional.jacobian(MaxMin(-1), inputs)
     assert (jacobian @ jacobian.T).equal(torch.eye(40))
 

@@ -275,3 +275,40 @@ def test_a_bad_closure_is_named_and_changes_nothing():
             optimizer.step(closure)
     assert weight.equal(torch.eye(2))
     assert not optimizer.state
+
+
+def test_a_nan_gradient_is_not_taken_for_convergence_on_spd():
+    with pytest.raises(ValueError, match="not finite"):
+        solve(lambda x: (x - x).sqrt().sum(), torch.eye(2), "spd")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_float32_result_is_polished_in_float64_and_the_reason_is_true(seed):
+    torch.manual_seed(seed)
+    matrix, point = noise(12, 12), orthonormal(12, 3, dtype=torch.float32)
+    for dtype, tolerance in [(torch.float32, 1e-3), (torch.float64, 1e-8), (torch.float64, 1e-12)]:
+        point, result = solve(
+            lambda x: -(matrix.to(x) @ x).square().sum(),
+            point.to(dtype),
+            "grassmann",
+            tolerance_grad=tolerance,
+        )
+        assert (result.reason == "tolerance_grad") == (result.gradient <= tolerance)
+    assert result.gradient <= 1e-8
+
+
+def test_a_fixed_rank_grows_from_zero():
+    target = torch.block_diag(torch.zeros(3, 3), torch.ones(3, 3)).double()
+    found, _ = solve(lambda x: (x - target).square().sum(), 0 * target, "fixed-rank", rank=2)
+    assert_close(found, target, atol=1e-6, rtol=0)
+
+
+def test_a_closure_may_reuse_its_gradients_memory():
+    weight, buffer = nn.Parameter(torch.ones(2).double()), torch.empty(2).double()
+
+    def closure():
+        weight.grad = buffer.copy_(weight.detach() * torch.tensor([1, 1000]))
+        return buffer @ weight.detach() / 2
+
+    (optimizer := geobis.LBFGS([weight], max_iter=9, manifold="euclidean")).step(closure)
+    assert optimizer.result.reason == "tolerance_grad"

@@ -64,11 +64,16 @@ class _SubspaceFrame(Frame):
     """Tangents are held as they are. At an exact rank, thin products find both subspaces."""
 
     def __init__(self, point: Tensor, rank: int) -> None:
-        generator = torch.Generator().manual_seed(0)
-        sketch = torch.randn(point.shape[2], rank, generator=generator, device="cpu").to(point)
+        generator, rows, limits = torch.Generator(), point.shape[1], torch.finfo(point.dtype)
+        noise = torch.randn(
+            sum(point.shape[1:]), rank, generator=generator.manual_seed(0), device="cpu"
+        )
+        down, across = noise.to(point).tensor_split([rows])
+        # Far below rounding, but it makes the directions that a lower rank leaves open random ones.
+        faint = (frobenius_norms(point) * limits.eps**2 + limits.tiny**0.45).to(point.dtype)
         self.point, self.rank = point, rank
-        self.right = _basis(point.mT @ _basis(point @ sketch))
-        self.left = _basis(point @ self.right)
+        self.right = _basis(point.mT @ _basis(point @ across) + faint * across)
+        self.left = _basis(point @ self.right + faint * down)
 
     def coordinates(self, gradient: Tensor) -> Tensor:
         return self.tangent(gradient)

@@ -15,6 +15,8 @@ from geobis.geometry.spd import symmetric
 
 # Below this square, two terms of a series are exact in float64.
 SMALL = 1e-8
+# A point that rounding has carried this far past the rim counts as on it.
+RIM = 1e-5
 
 
 class Geodesics(Protocol):
@@ -63,8 +65,9 @@ class OnSphere:
 
 class InBall:
     def _placed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The point in the unit ball, and its room 1 − ‖x‖²."""
-        return x, (1 - dot(x, x)).clamp(min=torch.finfo(x.dtype).eps)
+        """The point in the unit ball, and its room 1 − ‖x‖². Outside the ball that is NaN."""
+        room = 1 - dot(x, x)
+        return x, room.clamp(min=torch.finfo(x.dtype).eps).masked_fill(room < -RIM, torch.nan)
 
     def _from_frame(self, x: Tensor, coordinates: Tensor) -> Tensor:
         return coordinates * self._placed(x)[1] / 2
@@ -105,6 +108,8 @@ class OnHyperboloid(InBall):
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         space, velocity = x[..., 1:], u[..., 1:]
         coordinates = velocity - self._placed(x)[0] * dot(space, velocity) / self._time(space)
+        # Far out, the direction must come from the same rounded numbers as the length.
+        velocity = self._from_frame(x, coordinates)[..., 1:]
         stretch = _ratio(torch.sinh, dot(coordinates, coordinates), 1 / 6)
         space = _length(coordinates).cosh() * space + stretch * velocity
         return torch.cat([self._time(space), space], -1)

@@ -72,7 +72,8 @@ def distance(
 ) -> Tensor:
     """The length of the shortest path from `x` to `y`. Its gradient is zero where they meet.
 
-    Like `expmap` and `logmap`, it is differentiable, broadcasts, and computes in float64.
+    Like `expmap` and `logmap`, it is differentiable, broadcasts, and computes in float64. A point
+    outside the Poincaré ball gives NaN.
 
     Args:
         x: Points: vectors along `dim`, or for `"spd"` matrices in the last two axes.

@@ -16,7 +16,6 @@ from geobis.kernels.rotations import identity_like
 MARGIN = 8.0
 # The largest entry stays in these bounds, so that no product overflows or vanishes.
 SCALES = {torch.float32: (1e-18, 1e18), torch.float64: (1e-100, 1e100)}
-LARGEST_COORDINATE = 1e30
 
 
 def symmetric(matrices: Tensor) -> Tensor:
@@ -86,8 +85,7 @@ class _CholeskyFrame(Frame):
 
     def coordinates(self, gradient: Tensor) -> Tensor:
         # The skew part is normal, and goes first so that its rounding is not magnified.
-        coordinates = (self.factor.mT @ symmetric(gradient) @ self.factor).nan_to_num_()
-        return symmetric(coordinates.clamp_(-LARGEST_COORDINATE, LARGEST_COORDINATE))
+        return symmetric(self.factor.mT @ symmetric(gradient) @ self.factor)
 
     def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
         point, factor, identity = self.point, self.factor, identity_like(self.point)

@@ -13,6 +13,7 @@ from geobis.geometry.stiefel import frobenius_norms
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.reference import mix_tensors
 
+LARGEST_SLOPE = 1e30
 # A frame takes a factorisation, which a rule's look at the gradient shares with the move after it.
 _FRAMED: WeakKeyDictionary[Matrices, tuple[Matrices, Frame, Tensor]] = WeakKeyDictionary()
 
@@ -30,7 +31,9 @@ class Unsplit(Geometry):
         """The frame at these points, and the gradient's coordinates in it."""
         if points not in _FRAMED or _FRAMED[points][0] is not gradient:
             frame = self.frame(points.joined())
-            _FRAMED[points] = gradient, frame, frame.coordinates(gradient.joined())
+            # A finite gradient may still overflow in the frame of a huge matrix.
+            slope = frame.coordinates(gradient.joined()).nan_to_num_()
+            _FRAMED[points] = gradient, frame, slope.clamp_(-LARGEST_SLOPE, LARGEST_SLOPE)
         return _FRAMED[points][1:]
 
     def size_count(self, rows: int, columns: int) -> int:

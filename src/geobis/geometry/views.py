@@ -32,7 +32,8 @@ def _viewed(sizes: tuple[int, ...], shape: Sequence[int] | None, vectors: bool) 
         if len(sizes) > 2:
             raise ValueError(
                 f"a tensor of shape {sizes} could be one matrix or a batch of them. Give "
-                f"shape=({sizes[0]}, -1) for one (a convolution), or shape={sizes} for a batch."
+                f"shape=({sizes[0]}, -1) for one (a convolution), or shape={sizes} for a batch. "
+                "For a model's layers, geobis.param_groups(model, ...) knows the shapes."
             )
         if len(sizes) < least or not entries:
             raise ValueError(

@@ -27,8 +27,8 @@ class MaxMin(nn.Module):
             )
         first, second = input.chunk(2, self.dim)
         # Unlike maximum and minimum, this has a quick backward pass that keeps the norm at a tie.
-        excess = (second - first).relu()
-        return torch.cat([first + excess, second - excess], self.dim)
+        swapped = (second > first).to(input.dtype)
+        return torch.cat([first.lerp(second, swapped), second.lerp(first, swapped)], self.dim)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"

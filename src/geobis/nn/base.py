@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from geobis.geometry.constraints import locate, project_
+from geobis.geometry.layout import is_sharded
 from geobis.kernels.precision import full_precision
 from geobis.nn.axes import Axis, Sizes, for_each_axis, paddings_of, whole
 from geobis.nn.factors import build_kernel, factor_shapes, undo_delays_
 
 
 class FactoredConvolution(nn.Module):
-    """Every parameter but `bias` is a batch of orthogonal matrices."""
+    """Each parameter in `factor_names` is a batch of orthogonal matrices."""
 
     dimensions: ClassVar[int]
     transposed: ClassVar[bool] = False
@@ -46,7 +47,7 @@ class FactoredConvolution(nn.Module):
             raise ValueError(f"dtype={dtype} is not valid. Give a real floating-point type.")
 
         shapes = factor_shapes(*self._channels_of_a_group(), self.groups, self._axes)
-        self._factor_names = list(shapes)
+        self.factor_names = list(shapes)
         for name, shape in shapes.items():
             setattr(self, name, nn.Parameter(torch.empty(shape, device=device, dtype=dtype)))
         offsets = nn.Parameter(torch.empty(self.out_channels, device=device, dtype=dtype))
@@ -80,7 +81,7 @@ class FactoredConvolution(nn.Module):
         return fine // self.groups, strided // self.groups
 
     def _factors(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in self._factor_names}
+        return {name: getattr(self, name) for name in self.factor_names}
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -106,6 +107,8 @@ class FactoredConvolution(nn.Module):
     def _kernel(self) -> Tensor:
         """The kernel for a forward pass. Evaluation keeps it until a factor changes."""
         if self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self.weight
+        if torch._C._are_functorch_transforms_active():
             return self.weight
         factors = list(self._factors().values())
         if any(type(factor) is not nn.Parameter or factor.is_meta for factor in factors):
@@ -140,9 +143,14 @@ class FactoredConvolution(nn.Module):
         self._kept = None
         return super().train(mode)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_kept": None}
+
     @torch.no_grad()
     def _filled(self, kind: Any, **arguments: Any) -> nn.Module:
         """A plain convolution with this layer's kernel and bias."""
+        if any(map(is_sharded, self._factors().values())):
+            raise RuntimeError("export() needs whole factors. Load them into an unsharded layer.")
         kernel = self._checked_kernel()
         shared = ("in_channels", "out_channels", "kernel_size", "stride", "dilation", "groups")
         arguments |= {name: getattr(self, name) for name in shared}

@@ -1,6 +1,6 @@
 """Convolutions whose whole operator is orthogonal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -23,7 +23,16 @@ def _last_axis_first(pairs: list[tuple[int, int]]) -> list[int]:
 def _padded(input: Tensor, pairs: list[tuple[int, int]], mode: str) -> Tensor:
     if not any(sizes := _last_axis_first(pairs)):
         return input
-    return functional.pad(input, sizes, "circular" if mode == "circular" else "constant")
+    if mode == "zeros":
+        return functional.pad(input, sizes)
+    axes = list(enumerate(pairs, -len(pairs)))
+    if all(max(pair) <= input.shape[axis] for axis, pair in axes):
+        return functional.pad(input, sizes, "circular")
+    # PyTorch wraps around only once, which is too little for an image smaller than the kernel.
+    for axis, (before, after) in axes:
+        places = torch.arange(-before, input.shape[axis] + after, device=input.device)
+        input = input.index_select(axis, places % input.shape[axis])
+    return input
 
 
 class _Convolution(FactoredConvolution):
@@ -52,7 +61,8 @@ class _Convolution(FactoredConvolution):
         """A plain `torch.nn` convolution that computes the same, with weights of its own.
 
         Where one end of an axis needs more padding than the other, it is a `Sequential` of a
-        padding layer and the convolution.
+        padding layer and the convolution. It checks no input: under circular padding, a size that
+        the stride does not divide voids the bound.
 
         Raises:
             RuntimeError: If a factor has left its manifold.
@@ -71,7 +81,8 @@ class OrthogonalConv2d(_Convolution):
 
     Args:
         in_channels: As in `torch.nn.Conv2d`.
-        out_channels: Likewise. A layer with no fewer outputs than inputs keeps every distance.
+        out_channels: Likewise. With circular padding, and at least `in_channels` times the
+            strides, the layer keeps every distance.
         kernel_size: An integer, or one for each axis.
         stride: Under circular padding it must divide the input's size.
         padding: `"same"` gives the input's size over the stride. With zeros, any padding will do.
@@ -157,9 +168,21 @@ class OrthogonalConvTranspose2d(FactoredConvolution):
             raise ValueError(f"output_padding={given!r} must be below the stride or the dilation.")
         return sizes
 
-    def forward(self, input: Tensor) -> Tensor:
+    def _padding_for(self, input: Tensor, output_size: Sequence[int]) -> tuple[int, ...]:
+        axes = zip(self._axes, self._paddings, input.shape[-2:], strict=True)
+        least = [(size - 1) * axis.stride + axis.span - sum(pair) for axis, pair, size in axes]
+        try:
+            extra = [wanted - size for wanted, size in zip(output_size[-2:], least, strict=True)]
+            return self._output_padding(extra, self.output_padding)
+        except ValueError as error:
+            raise ValueError(f"output_size={output_size!r} does not fit: {error}") from None
+
+    def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:
+        extra = (
+            self.output_padding if output_size is None else self._padding_for(input, output_size)
+        )
         input = _padded(input, self._margins, self.padding_mode)
-        steps = self.stride, self._crops, self.output_padding, self.groups, self.dilation
+        steps = self.stride, self._crops, extra, self.groups, self.dilation
         return functional.conv_transpose2d(input, self._kernel(), self.bias, *steps)
 
     def export(self) -> nn.Module:

@@ -19,6 +19,7 @@ from geobis.optim.plan.options import constraint_of
 
 _logger = logging.getLogger("geobis")
 
+_VIEW_OPTIONS = ("shape", "split", "dim", "radius", "gain")
 _OTHER_SIDE = {"input": "output", "output": "input"}
 _OVERLAPPING = (
     "the filters will be orthonormal, but their windows overlap, so the convolution is not "
@@ -81,6 +82,8 @@ def param_groups(
         )
         if storage.factor:
             _check_factor(name, manifold, given)
+            # Nor may it inherit these from the optimizer.
+            given = given | dict.fromkeys(_VIEW_OPTIONS)
         options = {"manifold": manifold, **given}
         if manifold != "euclidean":
             options |= _as_stored(parameter, name, options, storage)
@@ -110,7 +113,7 @@ def param_groups(
 
 
 def _check_factor(name: str, manifold: str, options: dict[str, Any]) -> None:
-    changes = [key for key in ("shape", "split", "dim", "radius", "gain") if options.get(key)]
+    changes = [key for key in _VIEW_OPTIONS if options.get(key)]
     if manifold != "orthogonal" or changes:
         cause = f"the option {changes[0]}" if changes else f"manifold={manifold!r}"
         raise ValueError(

@@ -27,7 +27,7 @@ class Storage(NamedTuple):
 
 def storage_of(module: nn.Module, attribute: str, parameter: Tensor) -> Storage:
     """How this module holds the parameter that it has under this name."""
-    if isinstance(module, FactoredConvolution) and attribute != "bias":
+    if isinstance(module, FactoredConvolution) and attribute in module.factor_names:
         return Storage(tuple(parameter.shape), tuple(parameter.shape), factor=True)
     for kind, gates in _GATES.items():
         if isinstance(module, kind) and attribute.startswith(("weight_ih", "weight_hh")):

@@ -8,6 +8,7 @@ from torch import Tensor
 from geobis.geometry.constraints import Constraint
 from geobis.geometry.layout import Layout
 from geobis.geometry.rotation import Rotation
+from geobis.geometry.spd import SPD
 from geobis.kernels.precision import full_precision
 from geobis.kernels.rotations import identity_like
 
@@ -38,7 +39,7 @@ def _loss(
     if manifold == "poincare":
         return "rows outside the ball land on its rim, and hardly move. Start them near the origin"
     if manifold == "spd":
-        return "eigenvalues that are not positive land near zero, and hardly move. Start from I"
+        return f"its least eigenvalues are raised, and hardly move there. {SPD.advice.rstrip('.')}"
     if manifold == "rotation" and (matrices.mT @ matrices).allclose(
         identity_like(matrices), atol=1e-4
     ):

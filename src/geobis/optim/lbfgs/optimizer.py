@@ -10,7 +10,9 @@ from geobis.kernels.precision import full_precision
 from geobis.optim.lbfgs.options import VIEW, check_group, check_loaded, check_settings
 from geobis.optim.lbfgs.position import pieces_of, write
 from geobis.optim.lbfgs.run import Run
+from geobis.optim.plan.groups import warn_of_foreign_manifold
 from geobis.optim.plan.options import check_keywords_fit, plain
+from geobis.optim.plan.passes import names_in
 
 FORMAT_VERSION = 1
 
@@ -83,7 +85,11 @@ class LBFGS(torch.optim.Optimizer):
         super().add_param_group(dict(param_group))
         group = self.param_groups.pop()
         group.update({key: plain(group[key]) for key in VIEW})
-        check_group(group, len(self.param_groups), (self.param_groups or [self.defaults])[0])
+        check_group(
+            group, position := len(self.param_groups), (self.param_groups or [self.defaults])[0]
+        )
+        for parameter, name in zip(group["params"], names_in(group, position), strict=True):
+            warn_of_foreign_manifold(parameter, name, group)
         self.param_groups.append(group | {"format_version": FORMAT_VERSION, "optimizer": "LBFGS"})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -123,5 +129,7 @@ class LBFGS(torch.optim.Optimizer):
                 write(end.pieces)
             # Under no parameter, or loading would cast it to that parameter's type.
             state["history"] = run.history._asdict()
+        if reason == "tolerance_grad" and end is not run.here:
+            reason = "stalled"
         self.result = Result(reason, end.loss, end.peak, run.iterations, run.evaluations)
         return run.first_loss

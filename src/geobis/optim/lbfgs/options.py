@@ -58,7 +58,7 @@ def check_group(group: Group, position: int, first: Mapping[str, Any]) -> None:
     if len(set(group["params"])) != len(group["params"]):
         raise ValueError("params holds a parameter twice. List each parameter once.")
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
-        if parameter.dtype in HALF_TYPES or is_sharded(parameter):
+        if parameter.requires_grad and (parameter.dtype in HALF_TYPES or is_sharded(parameter)):
             raise ValueError(f"{name}: LBFGS takes whole weights in float32 or wider. Convert it.")
         if group["manifold"] != "euclidean":
             check_on_manifold(parameter, name, group)

@@ -12,6 +12,8 @@ from geobis.geometry.layout import Layout
 from geobis.kernels.matrices import Matrices
 from geobis.optim.plan.options import constraint_of
 
+# In rounding units. A float32 result that was cast to float64 is further off its manifold.
+FAR_OFF = 1e4
 #: For each piece: its coordinates, and then its gain's if it has one.
 Parts = list[list[Tensor]]
 
@@ -21,7 +23,8 @@ class _Free(Frame):
         self.point = point
 
     def coordinates(self, gradient: Tensor) -> Tensor:
-        return gradient
+        # A closure may reuse its gradient's memory.
+        return gradient.clone()
 
     def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
         return self.point - step_sizes * tangent
@@ -68,11 +71,14 @@ class Piece(NamedTuple):
 
 
 def pieces_of(parameter: Tensor, group: Mapping[str, Any]) -> list[Piece]:
-    """The parameter as it now is, in memory of its own."""
+    """The parameter in memory of its own, once it is on its manifold to its own precision."""
     if group["manifold"] == "euclidean":
         flat = Layout(1, 1, parameter.numel())
         return [Piece(parameter, flat, None, _Free(flat.read(parameter).clone()))]
-    geometry, layouts, radius = constraint_of(parameter, group)
+    geometry, layouts, radius = constraint = constraint_of(parameter, group)
+    # A start that is well off its manifold could have a lower loss than any point on it.
+    if constraint.violation(parameter) > FAR_OFF * torch.finfo(parameter.dtype).eps:
+        constraint.project_(parameter, padded=True)
     pieces = []
     for layout in layouts:
         weights = layout.read(parameter)

@@ -51,8 +51,9 @@ class Run:
         self.evaluations += 1
         with torch.enable_grad():
             loss = self._closure()
-        if loss is None:
-            raise ValueError("closure returned None. Return the loss from it.")
+        if loss is None or (isinstance(loss, Tensor) and loss.numel() != 1):
+            found = loss if loss is None else f"a tensor of shape {tuple(loss.shape)}"
+            raise ValueError(f"closure returned {found}. Return the loss, as one number.")
         with self._exactly():
             return loss, Position(pieces, float(loss))
 

@@ -71,7 +71,7 @@ def plan_new_group(group: Group, position: int, defaults: Group) -> None:
                 raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
     _plan(group, position)
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
-        _warn_of_foreign_manifold(parameter, name, group)
+        warn_of_foreign_manifold(parameter, name, group)
         if group["manifold"] != "euclidean" and not parameter.is_meta:
             check_on_manifold(parameter, name, group)
     if group["statistics"]:
@@ -86,7 +86,7 @@ def check_statistics(name: str, passes: Sequence[Pass]) -> None:
             check_arrays(each.layout, each.layout.oriented[1], f"{name}: statistics=True")
 
 
-def _warn_of_foreign_manifold(parameter: Tensor, name: str, group: Group) -> None:
+def warn_of_foreign_manifold(parameter: Tensor, name: str, group: Group) -> None:
     """Other libraries hang a manifold on the parameter, where geobis does not look."""
     if (theirs := getattr(parameter, "manifold", None)) is None:
         return

@@ -132,7 +132,8 @@ def _is_label(key: str, value: object) -> bool:
 
 
 def _is_unit_curvature(key: str, value: object) -> bool:
-    return key == "curvature" and isinstance(value, Real) and value in (1, -1)
+    number = isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+    return key == "curvature" and number and value in (1, -1)
 
 
 def optional_options(group: Mapping[str, Any]) -> dict[str, Any]:
