@@ -2,14 +2,16 @@ site_name: geobis
 theme: readthedocs
 nav:
   - index.md
+  - transformer.md
+  - recurrent.md
   - certified.md
+  - fine-tuning.md
   - embeddings.md
   - noise-free.md
   - options.md
   - designs.md
   - training-stacks.md
   - migrating.md
-  - fine-tuning.md
   - performance.md
   - mathematics.md
   - command-line.md
