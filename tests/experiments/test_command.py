@@ -55,7 +55,7 @@ def test_mnist_is_read_from_a_folder(command, data_dir):
         (f"train copy --set hidden={10**12}", "'hidden' is 1000"),
         (f"train copy --set delay={2**24} --set batch_size={2**24}", "more memory"),
         ("train mlp --set budget=" + "9" * 5000, "'budget' is"),
-        ("reproduce nothing", "one of geobis-adapter"),
+        ("reproduce nothing", "geobis-adapter, geobis-adding"),
         ("report nowhere", "nowhere holds no records"),
     ],
     ids=lambda text: text[:50],

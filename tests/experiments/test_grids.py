@@ -3,8 +3,7 @@ import pytest
 from geobis.experiments.errors import InputError
 from geobis.experiments.grids import bundled, load_runs
 from geobis.experiments.settings import Supervised
-from geobis.experiments.supervised.optimizers import build_optimizers
-from geobis.experiments.supervised.tasks import build_task
+from geobis.experiments.supervised.training import warm_up
 
 
 @pytest.mark.parametrize("name", bundled())
@@ -13,7 +12,7 @@ def test_the_library_accepts_every_bundled_row(name):
     for run in load_runs(name, "quick", {"seed": 0}):
         if isinstance(run.settings, Supervised):
             settings = run.settings.model_copy(update={"data": "digits"})
-            build_optimizers(build_task(settings).model, settings)
+            warm_up(settings, None, steps=0)
 
 
 @pytest.mark.parametrize("task", ["copy", "adding", "psmnist", "adapter"])
