@@ -52,8 +52,8 @@ def _stepper(optimizer: Any, sparse: bool) -> Step:
     (weight,) = optimizer.param_groups[0]["params"]
     gradient = torch.randn(weight.shape, dtype=weight.dtype) / 100
     if sparse:
-        rows = torch.randperm(len(weight))[:TOUCHED_ROWS].sort().values
-        gradient = torch.sparse_coo_tensor(rows[None], gradient[rows], weight.shape).coalesce()
+        rows = torch.randperm(len(weight))[:TOUCHED_ROWS]
+        gradient = torch.zeros_like(gradient).index_copy_(0, rows, gradient[rows]).to_sparse(1)
 
     def step() -> None:
         # geoopt writes into a gradient, so both sides get it afresh.

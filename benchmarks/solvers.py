@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import pymanopt
 import torch
+from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
 import geobis
@@ -18,6 +19,8 @@ from benchmarks.page import figure, publish, table
 
 TOLERANCE = 1e-10
 SEEDS = range(5)
+# One seed of this takes longer than all the others.
+LARGE = "Eigenvectors, 2000×20"
 Loss = Callable[[Tensor], Tensor]
 
 
@@ -78,7 +81,7 @@ PROBLEMS = {
     "Eigenvectors, 100×5": partial(_eigenvectors, 100, 5),
     "Joint diagonalisation, 12×12": partial(_joint_diagonalisation, 12),
     "Orbitals, 100×4": partial(_orbitals, 100, 4),
-    "Eigenvectors, 2000×20": partial(_eigenvectors, 2000, 20),
+    LARGE: partial(_eigenvectors, 2000, 20),
 }
 
 
@@ -141,15 +144,18 @@ def cost(solver: Any, problem: Problem, least: float) -> tuple[float, float]:
     return evaluations, time.perf_counter() - begin
 
 
+# With more, NumPy's threads and PyTorch's spin against each other, which cripples pymanopt.
+@threadpool_limits.wrap(1)
 def main(_: Path | None) -> None:
     rows = []
     for name, build in PROBLEMS.items():
         runs = []
-        for seed in SEEDS:
+        for seed in SEEDS[:1] if name == LARGE else SEEDS:
             torch.manual_seed(seed)
             problem = build()
             least = _least(problem) if problem.least is None else problem.least
             runs.append([cost(solver, problem, least) for solver in SOLVERS.values()])
+            print(name, runs[-1], flush=True)
         medians = [list(map(median, zip(*own, strict=True))) for own in zip(*runs, strict=True)]
         (_, seconds), *others = medians
         rows.append([name, *(f"{each:g}" for each, _ in medians), figure(1e3 * seconds)])

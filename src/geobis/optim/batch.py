@@ -105,9 +105,18 @@ class Batch:
 
     def _open(self, name: str, tensors: Sequence[Tensor]) -> Matrices:
         whole = self._gather(tensors)
-        part = whole if self._touched is None else Matrices.of(whole.joined()[:, self._touched])
+        part = whole if self._touched is None else Matrices.of(self._rows_of(whole.joined()))
         self._opened[name] = tensors, whole, part
         return part
+
+    def _rows_of(self, table: Tensor) -> Tensor:
+        """The touched rows. Only along the first axis does PyTorch copy whole rows at once."""
+        assert self._touched is not None
+        return table[0].index_select(0, self._touched)[None]
+
+    def _put_rows(self, table: Tensor, rows: Tensor) -> None:
+        assert self._touched is not None
+        table[0].index_copy_(0, self._touched, rows[0])
 
     @property
     def momentum(self) -> Matrices:
@@ -156,13 +165,13 @@ class Batch:
                 like, shape = self.points.like, self.members[0].state_shapes[key]
                 state[key] = like.new_full(shape, start, dtype=like.dtype.to_real())
         held = [state[key] for state in self.states]
-        return torch.cat(held) if self._touched is None else held[0][:, self._touched]
+        return torch.cat(held) if self._touched is None else self._rows_of(held[0])
 
     def write(self, key: str, values: Tensor) -> None:
         """Replace what `read` gave."""
         held = [state[key] for state in self.states]
         if self._touched is not None:
-            held[0][:, self._touched] = values
+            self._put_rows(held[0], values)
             return
         if self.healthy is not None:
             values = gated(self.healthy, values, torch.cat(held))
@@ -207,7 +216,7 @@ class Batch:
             self._opened["weight"][2].assign_scaled(self.points, self.radii, self.healthy)
         for tensors, whole, part in self._opened.values():
             if part is not whole:
-                whole.joined()[:, self._touched] = part.joined()
+                self._put_rows(whole.joined(), part.joined())
             layout, tensors = self._local(tensors)
             layout.scatter(tensors, whole.local if isinstance(whole, Shards) else whole)
         if moved:
