@@ -10,6 +10,7 @@ from benchmarks import (
     designs,
     drift,
     finetune,
+    finetune_steps,
     manifolds,
     mnist,
     models,
@@ -38,6 +39,7 @@ BENCHMARKS = {
     "large-transformer": transformer.large,
     "widths": transformer.widths,
     "finetune": finetune.main,
+    "finetune-steps": finetune_steps.main,
     "gpu": steps.on_gpu,
 }
 
@@ -49,5 +51,5 @@ parser.add_argument("--data-dir", type=Path, help="a folder with the data sets")
 arguments = parser.parse_args()
 if unknown := set(arguments.names) - set(BENCHMARKS):
     parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {list(BENCHMARKS)}")
-for name in arguments.names or list(BENCHMARKS)[:-6]:
+for name in arguments.names or list(BENCHMARKS)[:-7]:
     BENCHMARKS[name](arguments.data_dir)

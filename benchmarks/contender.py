@@ -5,7 +5,7 @@ from typing import Any
 
 import transformers
 
-from benchmarks.finetune import READY
+from benchmarks.finetune_steps import READY
 from examples.finetune_language_model import main
 
 

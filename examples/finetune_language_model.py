@@ -1,6 +1,6 @@
-"""Orthogonal fine-tuning of a language model's attention with no adapter, beside the alternatives.
+"""Fine-tuning a language model's attention by geobis's two recipes, beside the alternatives.
 
-    python examples/finetune_language_model.py wiki.valid.tokens wiki.test.tokens --seconds 60
+    python examples/finetune_language_model.py wiki.valid.tokens wiki.test.tokens
 
 The files are any two plain texts, such as splits of WikiText-2 (Merity, Xiong, Bradbury and Socher
 2016). It needs the extra `finetune`, and prints one line of JSON.
@@ -22,25 +22,39 @@ import transformers
 import geobis
 
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj"]
-RATES = {"isospectral": 7e-5, "oft": 5e-4, "lora": 3e-3, "adam": 3e-4}
+# The first two carry from model to model. The others are for SmolLM2 alone.
+RATES = {
+    "orthonormal-lora": None,
+    "rotation": 3e-3,
+    "isospectral": 7e-5,
+    "oft": 5e-4,
+    "lora": 7e-3,
+    "adam": 6e-4,
+}
 LENGTH = 128
 
 
-def prepare(model: Any, method: str, lr: float) -> tuple[Any, torch.optim.Optimizer]:
-    """Freeze all but the attention projections, and choose how those are trained."""
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name.split(".")[-2] in PROJECTIONS)
+def prepare(
+    model: Any, method: str, lr: float | None, steps: int, layers: list[str]
+) -> tuple[Any, torch.optim.Optimizer]:
+    """Freeze all but these layers, and choose how those are trained."""
+    if method.endswith("lora"):
+        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=layers))
+    elif method == "oft":
+        model = peft.get_peft_model(model, peft.OFTConfig(target_modules=layers))
+    else:
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name.endswith(tuple(f".{each}.weight" for each in layers)))
+    weights = [f"*.{each}.weight" for each in layers]
+    if method == "orthonormal-lora":
+        return model, geobis.lora_optimizer(model, steps, lr)
+    if method == "rotation":
+        groups = geobis.param_groups(model, isospectral=weights)
+        return model, geobis.Muon(groups, lr, momentum=0.8, side="both")
     if method == "isospectral":
-        groups = geobis.param_groups(
-            model, isospectral=[f"*.{name}.weight" for name in PROJECTIONS]
-        )
-        return model, geobis.Adam(groups, lr)
-    if method == "oft":
-        model = peft.get_peft_model(model, peft.OFTConfig(target_modules=PROJECTIONS))
-    elif method == "lora":
-        model = peft.get_peft_model(model, peft.LoraConfig(target_modules=PROJECTIONS))
+        return model, geobis.Adam(geobis.param_groups(model, isospectral=weights), lr)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return model, torch.optim.Adam(trained, lr, fused=True)
+    return model, torch.optim.AdamW(trained, lr, fused=True)
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -73,9 +87,11 @@ def main(arguments: list[str] | None = None, callbacks: Sequence[Any] = ()) -> d
     parser.add_argument("training_text", type=Path)
     parser.add_argument("test_text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--method", choices=RATES, default="isospectral")
+    parser.add_argument("--method", choices=RATES, default="orthonormal-lora")
+    parser.add_argument("--layers", nargs="+", default=PROJECTIONS, help="the ends of their names")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--lr", type=float, help="by default, one tuned for the method")
-    parser.add_argument("--steps", type=int, default=100, help="the most steps")
+    parser.add_argument("--steps", type=int, default=40, help="the most steps")
     parser.add_argument("--seconds", type=float, default=math.inf, help="the most training time")
     parser.add_argument("--test-windows", type=int, default=32, help=f"of {LENGTH} tokens each")
     parser.add_argument("--seed", type=int, default=0)
@@ -85,10 +101,9 @@ def main(arguments: list[str] | None = None, callbacks: Sequence[Any] = ()) -> d
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model)
     training = read_text(options.training_text, tokenizer, 100_000)
     test = read_text(options.test_text, tokenizer, options.test_windows)
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-    model, optimizer = prepare(
-        model, options.method, RATES[options.method] if options.lr is None else options.lr
-    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=options.dtype)
+    lr = RATES[options.method] if options.lr is None else options.lr
+    model, optimizer = prepare(model, options.method, lr, options.steps, options.layers)
     stopwatch = Stopwatch(options.seconds)
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
@@ -97,7 +112,6 @@ def main(arguments: list[str] | None = None, callbacks: Sequence[Any] = ()) -> d
             max_steps=options.steps,
             per_device_train_batch_size=2,
             per_device_eval_batch_size=2,
-            lr_scheduler_type="constant",
             save_strategy="no",
             label_names=["labels"],
             prediction_loss_only=True,

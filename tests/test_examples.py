@@ -57,7 +57,9 @@ def test_the_tree_fits_hyperbolic_space_better():
     assert hyperbolic < 0.7 * flat
 
 
-@pytest.mark.parametrize("method", ["isospectral", "oft", "lora", "adam"])
+@pytest.mark.parametrize(
+    "method", ["orthonormal-lora", "rotation", "isospectral", "oft", "lora", "adam"]
+)
 def test_fine_tuning_lowers_the_perplexity_of_a_tiny_model(tmp_path: Path, method):
     import transformers
 

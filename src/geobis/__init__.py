@@ -7,6 +7,7 @@ from geobis.geometry.maps import distance, expmap, logmap
 from geobis.optim.costs import measure_costs
 from geobis.optim.grouping.groups import param_groups
 from geobis.optim.lbfgs.optimizer import LBFGS
+from geobis.optim.lora import lora_optimizer
 from geobis.optim.optimizers import SGD, Adam
 from geobis.optim.rules.muon import Muon
 
@@ -20,6 +21,7 @@ __all__ = [
     "distance",
     "expmap",
     "logmap",
+    "lora_optimizer",
     "measure_costs",
     "nn",
     "param_groups",
