@@ -129,15 +129,16 @@ def ladder_trials() -> dict[str, list[Trial]]:
     others = {
         method: [Trial("SmolLM2", method, lr) for lr in rates] for method, rates in LADDERS.items()
     }
-    return {OURS: [_ours("SmolLM2", each) for each in MULTIPLES[:3]], **others}
+    return {OURS: [_ours("SmolLM2", each) for each in (0.5, *MULTIPLES[:3])], **others}
 
 
 def race_trials(results: Results) -> dict[str, list[Trial]]:
-    """Our recipe keeps its one rate. Each rival gets its best."""
-    chosen = {OURS: _ours("SmolLM2", 1)} | {
-        method: min(ladder_trials()[method], key=results.get) for method in ("lora", "decayed-lora")
+    chosen = {
+        f"{TITLES[method]}, tuned": min(ladder_trials()[method], key=results.get)
+        for method in ("lora", OURS)
     }
-    return {method: [chosen[method]._replace(seed=s) for s in RACE_SEEDS] for method in chosen}
+    chosen[f"{TITLES[OURS]}, by default"] = _ours("SmolLM2", 1)
+    return {title: [trial._replace(seed=s) for s in RACE_SEEDS] for title, trial in chosen.items()}
 
 
 def _carry_table(results: Results) -> str:
@@ -158,13 +159,13 @@ def _carry_table(results: Results) -> str:
 def _race_table(results: Results, race: dict[str, list[Trial]]) -> str:
     start, before = results[_start("SmolLM2", RACE_SEEDS[0])]
     rows = [["As pretrained", "", "", f"{start:.2f}", "", ""]]
-    for method, trials in race.items():
+    for title, trials in race.items():
         scores, others = zip(*(results[trial] for trial in trials), strict=True)
-        change = fmean(scores) / fmean(results[trial][0] for trial in race["lora"]) - 1
+        change = fmean(scores) / fmean(results[trial][0] for trial in race["LoRA, tuned"]) - 1
         listed = ", ".join(f"{score:.2f}" for score in scores)
         risen = ", ".join(f"{other - before:.3f}" for other in others)
         rate, mean = f"{trials[0].lr:g}", f"{fmean(scores):.2f}"
-        rows.append([TITLES[method], rate, listed, mean, f"{change:+.1%}", risen])
+        rows.append([title, rate, listed, mean, f"{change:+.1%}", risen])
     header = ["Method", "lr", "Perplexity, by seed", "Mean", "Against LoRA", "Forgetting, by seed"]
     return table(header, rows)
 

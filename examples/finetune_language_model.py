@@ -87,7 +87,12 @@ def main(arguments: list[str] | None = None, callbacks: Sequence[Any] = ()) -> d
     parser.add_argument("training_text", type=Path)
     parser.add_argument("test_text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--method", choices=RATES, default="orthonormal-lora")
+    parser.add_argument(
+        "--method",
+        choices=RATES,
+        default="orthonormal-lora",
+        help="rotation is under Muon, isospectral under Adam",
+    )
     parser.add_argument("--layers", nargs="+", default=PROJECTIONS, help="the ends of their names")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--lr", type=float, help="by default, one tuned for the method")

@@ -190,3 +190,23 @@ def test_a_bad_argument_is_named_and_the_model_is_untouched(bad):
     with pytest.raises(ValueError, match=f"^{next(iter(bad))}="):
         geobis.lora_optimizer(model, **{"steps": 40, **bad})
     assert_identical(model, adapted())
+
+
+@pytest.mark.parametrize("kind", ["LoraConfig", "AdaLoraConfig"])
+def test_a_model_with_no_adapter_that_fits_is_refused(kind):
+    import peft
+
+    options = {"target_modules": ["dense"], "total_step": 9} if "Ada" in kind else {}
+    config = getattr(peft, kind)(**{"target_modules": ["table"], **options})
+    with pytest.raises(ValueError, match="no LoRA on a dense layer"):
+        geobis.lora_optimizer(peft.get_peft_model(Network(), config), 40)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_step_warns_once_the_model_has_other_parameters():
+    model = adapted()
+    optimizer = geobis.lora_optimizer(model, 40)
+    train(model, optimizer, 1)
+    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    with pytest.warns(RuntimeWarning, match="trained nothing"):
+        train(model, optimizer, 1)

@@ -1,6 +1,7 @@
 """LoRA with orthonormal input factors, at a rate that is relative to each pretrained weight."""
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -43,8 +44,8 @@ def lora_optimizer(
     takes AdamW. The adapter is saved, loaded and merged as any other. Let the rate fall to zero.
 
     Args:
-        model: The model, with its adapters added and on its device.
-        steps: How many steps the run will take. It sets the default rate and decay.
+        model: The model, on its device, with its adapters loaded and any sharding done.
+        steps: How many optimizer steps the run will take. It sets the default rate and decay.
         lr: About the largest relative change ‖ΔW‖/‖W‖ that B makes in a step, whatever the rank,
             `lora_alpha` and the weight's size. By default 0.01·√(40 / steps), and at most 0.01.
         weight_decay: AdamW's, for B alone, which draws the layer back to its pretrained weight.
@@ -69,8 +70,9 @@ def lora_optimizer(
     names, adapters = names_of(model), adapters_of(model)
     if not adapters:
         raise ValueError(
-            "model has no LoRA layer whose two factors both train. Call peft.get_peft_model first, "
-            "or load the adapter with is_trainable=True."
+            "model has no LoRA on a dense layer or a convolution whose two factors both train. "
+            "Call peft.get_peft_model with a LoraConfig that targets one, or load the adapter with "
+            "is_trainable=True."
         )
     radii = []
     for adapter in adapters:
@@ -100,7 +102,23 @@ def lora_optimizer(
     factors = {*ups, *(adapter.down for adapter in adapters)}
     if rest := [p for p in names if p.requires_grad and p not in factors]:
         groups.append(group(rest, manifold="euclidean"))
-    return Muon(groups, TURN * lr, MOMENTUM, euclidean_lr=euclidean_lr, betas=(MOMENTUM, 0.999))
+    optimizer = Muon(
+        groups, TURN * lr, MOMENTUM, euclidean_lr=euclidean_lr, betas=(MOMENTUM, 0.999)
+    )
+    optimizer.register_step_post_hook(_warn_if_idle)
+    return optimizer
+
+
+def _warn_if_idle(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    # PEFT and FSDP2 replace parameters without a word, and the run then looks as if it trained.
+    if all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+        warnings.warn(
+            "geobis: no parameter of lora_optimizer has a gradient, so this step trained nothing. "
+            "Build it after sharding the model, and after loading or switching adapters. On the "
+            "Trainer, a resume replaces half-precision adapters: leave them in float32.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _layout(tensor: Tensor) -> Layout:

@@ -65,7 +65,8 @@ def adapters_of(model: nn.Module) -> list[Adapter]:
     layer: Any
     for layer in model.modules():
         # A wrapper forwards its module's attributes, but not its children.
-        if not {"base_layer", "lora_A", "lora_B"} <= dict(layer.named_children()).keys():
+        # AdaLoRA has bare parameters there, with a third factor between them.
+        if not isinstance(dict(layer.named_children()).get("lora_A"), nn.ModuleDict):
             continue
         if not hasattr(layer, "weight") or getattr(layer.get_base_layer(), "groups", 1) > 1:
             continue
