@@ -26,9 +26,11 @@ OURS, STEPS, LONG = "orthonormal-lora", 40, 160
 MODELS = ("SmolLM2", "distilgpt2", "DistilBERT", "DINOv2")
 MULTIPLES = (0.71, 1, 1.41, 2, 3)
 ROTATION_RATE = 0.003
+# Within 0.4% of its best on SmolLM2, to see how far it carries.
+CONTROL_RATE = 0.014
 LADDERS = {
     "lora": (0.005, 0.007, 0.01),
-    "decayed-lora": (0.01, 0.014, 0.02),
+    "decayed-lora": (0.01, CONTROL_RATE, 0.02),
     "adam": (0.0003, 0.00042, 0.0006),
     "rotation": (ROTATION_RATE, 0.0042),
 }
@@ -122,7 +124,11 @@ def carry_trials() -> dict[str, dict[float, Trial]]:
         }
         for model in MODELS
     }
-    return {**rows, f"distilgpt2, {LONG} steps": long, **rotations}
+    controls = {
+        f"LoRA, with our decay: {model}": {1: Trial(model, "decayed-lora", CONTROL_RATE)}
+        for model in MODELS
+    }
+    return {**rows, f"distilgpt2, {LONG} steps": long, **rotations, **controls}
 
 
 def ladder_trials() -> dict[str, list[Trial]]:
@@ -135,7 +141,7 @@ def ladder_trials() -> dict[str, list[Trial]]:
 def race_trials(results: Results) -> dict[str, list[Trial]]:
     chosen = {
         f"{TITLES[method]}, tuned": min(ladder_trials()[method], key=results.get)
-        for method in ("lora", OURS)
+        for method in ("lora", "decayed-lora")
     }
     chosen[f"{TITLES[OURS]}, by default"] = _ours("SmolLM2", 1)
     return {title: [trial._replace(seed=s) for s in RACE_SEEDS] for title, trial in chosen.items()}
@@ -177,7 +183,7 @@ def _plot(results: Results) -> None:
         scores, others = zip(*(results[trial] for trial in trials), strict=True)
         axes.plot([other - before for other in others], scores, "o-", label=TITLES[method])
     axes.set(xlabel="Forgetting: the rise of the loss on other text", ylabel="Perplexity")
-    axes.legend()
+    axes.legend(loc="upper center")
     picture.savefig(DOCS / "images" / "forgetting.png", dpi=110)
 
 
