@@ -50,8 +50,12 @@ def test_the_direction_is_that_of_the_dense_formula():
 
 def test_a_quadratic_takes_about_as_many_evaluations_as_it_has_eigenvalues():
     values = torch.logspace(0, 3, 6).double().repeat(5)
-    _, result = solve(lambda x: (values * x * x).sum(), noise(30), "euclidean", history_size=3)
-    assert (result.reason, result.evaluations < 16) == ("tolerance_grad", True)
+    start = noise(30)
+    # The evaluations from there to the gradient's tolerance depend on the processor's rounding.
+    point, _ = solve(
+        lambda x: (values * x * x).sum(), start, "euclidean", history_size=3, max_eval=13
+    )
+    assert (values * point * point).sum() < 1e-12 * (values * start * start).sum()
 
 
 def examples():
