@@ -21,6 +21,7 @@ from benchmarks import (
 
 BENCHMARKS = {
     "mnist": mnist.main,
+    "mnist-seeds": mnist.on_more_seeds,
     "steps": steps.main,
     "models": models.main,
     "defaults": defaults.main,

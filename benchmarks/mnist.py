@@ -109,9 +109,12 @@ def _plot(standings: dict[str, Standing]) -> None:
 
 
 def main(data_dir: Path | None) -> None:
-    optimizers = sides(data_dir)
-    standings = race("mnist", optimizers, MOST_STEPS)
-    # When a run first crosses the target is largely luck, so the closest get more seeds.
-    close = race("mnist", [*optimizers[:2], optimizers[3]], MOST_STEPS, seeds=MORE_SEEDS)
-    publish("mnist", _table(standings, OURS, "Against geobis"), _means_table(close))
+    standings = race("mnist", sides(data_dir), MOST_STEPS)
+    publish("mnist", _table(standings, OURS, "Against geobis"))
     _plot(standings)
+
+
+def on_more_seeds(data_dir: Path | None) -> None:
+    # When a run first crosses the target is largely luck, so the closest get more seeds.
+    close = race("mnist", sides(data_dir)[:2], MOST_STEPS, seeds=MORE_SEEDS)
+    publish("mnist-seeds", _means_table(close))

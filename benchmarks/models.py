@@ -19,15 +19,17 @@ from benchmarks.timing import Step, correction_each, milliseconds, stepper
 from geobis.kernels import cpu
 from geobis.kernels.cpu import simd
 from geobis.kernels.cpu.threads import in_parallel
-from geobis.optim.plan.choices import CELL_SIZE
+from geobis.optim.binding.plans import CELL_SIZE
 
 GPT2 = [(2304, 768), (768, 768), (3072, 768), (768, 3072)] * 12
+BLOCK = [(768, 768)] * 4 + GPT2[2:4]
 MODELS = [
     (f"GPT-2, {manifold}, {name}", GPT2, manifold, getattr(torch, name))
     for manifold in ("orthogonal", "isospectral")
     for name in ("float32", "bfloat16")
 ]
 SHAPES = [
+    *((f"{size}×{size}", [(size, size)]) for size in (64, 256, 1024)),
     ("2048×512", [(2048, 512)]),
     ("512×2048", [(512, 2048)]),
     ("32 of 256×256", [(256, 256)] * 32),
@@ -46,25 +48,33 @@ KERNELS = {
 PEERS = partial(torch.optim.Adam, fused=True), torch.optim.Adam
 
 
+def _ours(manifold: str) -> Any:
+    if manifold == "sphere":
+        return partial(geobis.Muon, manifold=manifold, shape=(1, -1), radius="start")
+    return partial(geobis.Adam, manifold=manifold)
+
+
 def _model_rows(cases: Sequence[tuple[Any, ...]], device: str) -> Iterator[list[str]]:
     """Of cases that are timed in turns."""
     steps = {
         (label, side): stepper(build, *shapes, dtype=dtype, device=device)
         for label, shapes, manifold, dtype in cases
-        for side, build in enumerate((partial(geobis.Adam, manifold=manifold), *PEERS))
+        for side, build in enumerate((_ours(manifold), *PEERS))
     }
-    times = milliseconds(steps, 0.8, device)
-    for label, shapes, *_ in cases:
+    times = milliseconds(steps, 0.5, device)
+    for label, *_ in cases:
         ours, *others = (times[label, side] for side in range(3))
         # The bursts are too short to meet a correction at this size.
-        ours += correction_each(steps[label, 0], device) if shapes is GPT2 else 0
+        ours += correction_each(steps[label, 0], device) if ours > 20 else 0
         yield [label, *map(figure, (ours, *others)), *(figure(ours / o) + "×" for o in others)]
 
 
 def model_table(device: str) -> str:
     rows = list(_model_rows([(*each, "orthogonal", torch.float32) for each in SHAPES], device))
-    rows += (row for model in MODELS for row in _model_rows([model], device))
-    header = ["Default step (ms)", "geobis.Adam", "fused Adam", "default Adam"]
+    large = [("4096×4096", [(4096, 4096)], "orthogonal", torch.float32), *MODELS]
+    large.append(("Muon, fixed norm, one block of width 768", BLOCK, "sphere", torch.float32))
+    rows += (row for model in large for row in _model_rows([model], device))
+    header = ["Default step (ms)", "geobis", "fused Adam", "default Adam"]
     return table([*header, "geobis / fused", "geobis / default"], rows)
 
 

@@ -17,7 +17,7 @@ from benchmarks.models import model_table
 from benchmarks.page import DOCS, figure, publish, table
 from benchmarks.timing import correction_each, milliseconds, stepper
 
-SIZES = (256, 512, 1024, 2048, 4096)
+SIZES = (128, 512, 2048)
 
 
 def _geoopt(kind: Any, canonical: bool, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
@@ -39,7 +39,7 @@ def by_size(device: str) -> dict[str, list[float]]:
         steps = {
             name: stepper(build, (size, size), device=device) for name, build in builders.items()
         }
-        times = milliseconds(steps, 0.7, device)
+        times = milliseconds(steps, 0.4, device)
         if size > 1024:
             # The bursts are too short to meet a correction at these sizes.
             times["geobis.Adam"] += correction_each(steps["geobis.Adam"], device)
@@ -58,11 +58,8 @@ def _size_table(curves: dict[str, list[float]]) -> str:
         ]
         for i, size in enumerate(SIZES)
     ]
-    growth = [figure(curve[-1] / curve[SIZES.index(1024)]) + "×" for curve in curves.values()]
     ratios = ["geobis / fused", "geobis / default", "geoopt / geobis"]
-    return table(
-        ["d (times in ms)", *curves, *ratios], [*rows, ["4096 / 1024", *growth, "", "", ""]]
-    )
+    return table(["d (times in ms)", *curves, *ratios], rows)
 
 
 def _sampled_table(device: str) -> str:

@@ -34,7 +34,7 @@ def stepper(
 def milliseconds(
     steps: dict[Any, Step], seconds: float = 0.4, device: str = "cpu"
 ) -> dict[Any, float]:
-    """Each step's mean time in a burst, as the median of three bursts taken in turns.
+    """Each step's mean time in a burst, as the median of bursts that are taken in turns.
 
     Means include what is done only now and then, such as the correction of drift.
     """
@@ -42,11 +42,14 @@ def milliseconds(
     times: dict[Any, list[float]] = {name: [] for name in steps}
     for step in steps.values():
         step()
-    for _ in range(3):
+    for turn in range(9):
         for name, step in steps.items():
+            # Three are enough of a step that outlasts a burst.
+            if turn >= 3 and min(times[name]) > 1e3 * seconds:
+                continue
             wait()
             begin, count = time.perf_counter(), 0
-            while not count or time.perf_counter() - begin < seconds:
+            while not count or time.perf_counter() - begin < seconds / 3:
                 step()
                 count += 1
             wait()

@@ -14,10 +14,10 @@ ROOT = Path(__file__).parents[1]
 FORMULAS, NORMALS = "tests/optim/rules/test_formulas.py", "tests/optim/test_normal_parts.py"
 CPU, GPU = "tests/kernels/test_cpu.py", "tests/kernels/test_gpu.py"
 MUON, SCALES = "tests/optim/rules/test_muon.py", "tests/optim/test_scales.py"
-LENDING = "tests/kernels/test_lending.py"
+LENDING, REPLAYS = "tests/kernels/test_lending.py", "tests/optim/test_replays.py"
 # A file, what it says, a slightly wrong version, and the tests that must fail.
 MUTATIONS = [
-    ("optim/rules/adam.py", "sizes * math.sqrt(1 - ", "sizes * math.sqrt(1.00001 - ", FORMULAS),
+    ("optim/rules/adam.py", "(1 - decay) ** 0.5", "(1.00001 - decay) ** 0.5", FORMULAS),
     ("optim/rules/adam.py", "PACE_FACTOR = 0.4", "PACE_FACTOR = 0.41", FORMULAS),
     ("optim/rules/adam.py", "NOISELESS_FALL = 10.0", "NOISELESS_FALL = 10.1", FORMULAS),
     ("optim/rules/sgd.py", "Mix(self.decay**2,", "Mix(self.decay,", FORMULAS),
@@ -26,7 +26,10 @@ MUTATIONS = [
     ("kernels/cpu/signs.py", "bound**-0.5", "1.001 * bound**-0.5", FORMULAS),
     ("kernels/gpu/cells.py", "identity / tl.sqrt(", "1.001 * identity / tl.sqrt(", GPU),
     ("optim/batch.py", "[*carried, self.gradient]", "carried", NORMALS),
-    ("geometry/stiefel.py", ", out=matrices.joined())", ")", NORMALS),
+    ("geometry/stiefel.py", ", out=matrices.tensor)", ")", NORMALS),
+    ("geometry/givens.py", "0 if self.signed else 2", "0 if self.signed else 1", SCALES),
+    ("optim/binding/fingerprints.py", "marks.append(each.data_ptr())", "pass", REPLAYS),
+    ("optim/binding/fingerprints.py", " or each.stride()", " or True", REPLAYS),
     ("geometry/givens.py", "(self.points, *self.blend.carried)", "(self.points,)", NORMALS),
     ("kernels/reference.py", "(step.points, *step.blend.carried)", "(step.points,)", FORMULAS),
     ("kernels/reference.py", "- point @ sums[1]", "- 0.999 * point @ sums[1]", FORMULAS),

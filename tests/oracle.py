@@ -136,7 +136,7 @@ def run_muon_on_spheres(start, gradients, lr, axes=(0, 1), cell_size=None):
         return vectors - point * (point * vectors).sum(axes, keepdim=True)
 
     for step, gradient in enumerate(gradients.double(), 1):
-        mean = tangent(0.95 * mean + gradient)
+        mean = 0.95 * mean + tangent(gradient)
         followed, signs = tangent(gradient) + 0.95 * mean, torch.zeros_like(point)
         for cell in cells_of(len(point), cell_size, (0, 0, 0, step)):
             signs[cell] = sign(followed[cell])

@@ -13,6 +13,12 @@ RETRACTIONS = ["cayley", "exp", "qr", "polar"]
 NEEDED = {"fixed-rank": {"rank": 2}}
 
 
+def fit_for(optimizer, design):
+    """Muon samples no blocks, and takes cells in their place."""
+    unfit = optimizer is geobis.Muon and design in (*SAMPLED, "weighted-partition")
+    return "partition" if unfit else design
+
+
 def orthonormal(*shape, dtype=torch.float64):
     wide = shape[-2] < shape[-1]
     raw = torch.randn(shape, dtype=dtype)

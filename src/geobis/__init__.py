@@ -1,15 +1,22 @@
 """Training under orthogonality and other manifold constraints, by sampled steps."""
 
+import sys
+
 from geobis import analysis, nn
 from geobis.designs.standalone import sample, water_fill
 from geobis.geometry.constraints import constraint_error, project_
 from geobis.geometry.maps import distance, expmap, logmap
-from geobis.optim.costs import measure_costs
-from geobis.optim.grouping.groups import param_groups
-from geobis.optim.lbfgs.optimizer import LBFGS
-from geobis.optim.lora import lora_optimizer
-from geobis.optim.optimizers import SGD, Adam
+from geobis.optim.rules.adam import Adam
 from geobis.optim.rules.muon import Muon
+from geobis.optim.rules.sgd import SGD
+from geobis.recipes.costs import measure_costs
+from geobis.recipes.groups import param_groups
+from geobis.recipes.lora import lora_optimizer
+from geobis.solvers.lbfgs import LBFGS
+
+# Stored pickles look for the optimizers under these names.
+sys.modules["geobis.optim.optimizers"] = sys.modules[__name__]
+sys.modules["geobis.optim.lbfgs.optimizer"] = sys.modules[LBFGS.__module__]
 
 __all__ = [
     "LBFGS",

@@ -9,6 +9,7 @@ import torch
 from geobis import analysis, sample, water_fill
 from geobis.designs import dpp
 from geobis.designs.catalogue import DESIGNS as CATALOGUE
+from tests.covering import pairs
 from tests.support import DESIGNS, PARTITIONS, assert_mean
 
 EXACT_SIZE = ["pivotal", "sampford", "dpp"]
@@ -39,9 +40,7 @@ def test_every_design_is_covered():
     assert set(DESIGNS) == set(CATALOGUE)
 
 
-@pytest.mark.parametrize("kind", ["plain", "tied", "zeros"])
-@pytest.mark.parametrize("budget", [1, 4])
-@pytest.mark.parametrize("design", DESIGNS)
+@pairs(kind=["plain", "tied", "zeros"], budget=[1, 4], design=DESIGNS)
 def test_is_unbiased_with_the_promised_marginals(design, budget, kind):
     scores = torch.tensor(SCORES[kind], dtype=torch.float64)
     drawn = weights(design, scores, budget, 500, directions=torch.randn(10, 3))
@@ -52,9 +51,7 @@ def test_is_unbiased_with_the_promised_marginals(design, budget, kind):
         assert_mean((drawn > 0).double(), torch.full((10,), budget / 10))
 
 
-@pytest.mark.parametrize("kind", SCORES)
-@pytest.mark.parametrize("budget", [1, 3, 10])
-@pytest.mark.parametrize("design", DESIGNS)
+@pairs(kind=list(SCORES), budget=[1, 3, 10], design=DESIGNS)
 def test_draws_the_promised_number(design, budget, kind):
     scores = torch.tensor(SCORES[kind], dtype=torch.float64)
     drawn = weights(design, scores, budget, 60)

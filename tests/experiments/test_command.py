@@ -212,17 +212,15 @@ directions = 3
 episodes = 1
 """
     )
-    command("reproduce", config, "--output", tmp_path / "one")
-    torchrun("reproduce", config, "--output", tmp_path / "two")
+    alone = command("reproduce", config, "--output", tmp_path / "one")
+    # Only the first replica prints.
+    both = torchrun("reproduce", config, "--output", tmp_path / "two")
+    assert both.count("adding") == alone.count("adding") > 0
     one, two = (read_records(tmp_path / name) for name in ("one", "two"))
     assert [record.machine["replicas"] for record in two] == [2, 2]
     for alone, shared in zip(one, two, strict=True):
         assert shared.result.final.score != shared.result.curve[0].score
         assert shared.result.final.score == pytest.approx(alone.result.final.score, rel=1e-5)
-
-
-def test_only_the_first_replica_prints():
-    assert torchrun("train", "copy", "--steps", 2, *TINY["copy"].split()).count("recall") == 1
 
 
 def torchrun(*arguments):

@@ -16,13 +16,13 @@ from geobis.experiments.reporting.tables import gather_tables
 @pytest.fixture
 def groups(monkeypatch):
     """The constrained group of each optimizer that steps."""
-    seen, step = [], geobis.optim.optimizer.ManifoldOptimizer._step_group
+    seen, step = [], geobis.optim.program.step
 
-    def watched(optimizer, group, *arguments):
-        seen.append(optimizer.param_groups[0])
-        step(optimizer, group, *arguments)
+    def watched(batches, *arguments):
+        seen.append(batches[0].options)
+        return step(batches, *arguments)
 
-    monkeypatch.setattr(geobis.optim.optimizer.ManifoldOptimizer, "_step_group", watched)
+    monkeypatch.setattr(geobis.optim.program, "step", watched)
     return seen
 
 

@@ -75,9 +75,12 @@ def problem(name, shape, dtype=torch.float64):
 
 
 def blocks_at(name, point, gradient, split):
-    geometry, points = GEOMETRIES[name](**NEEDED.get(name, {})), Matrices.of(point.clone())
-    blend = Blend(Matrices.of(gradient))
-    return geometry.blocks(points, Direction(blend), split)
+    geometry, points = (
+        GEOMETRIES[name](**NEEDED.get(name, {})),
+        Matrices.of(point.contiguous().clone()),
+    )
+    points, slope = geometry.operands(points, Matrices.of(gradient))
+    return geometry.blocks(points, Direction(Blend(slope)), split)
 
 
 def each_block(name, point, gradient, split):

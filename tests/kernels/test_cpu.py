@@ -10,8 +10,9 @@ import torch
 import geobis
 from geobis.kernels import cpu, reference
 from geobis.kernels.cpu import simd, threads
+from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Blend, CellStep
-from tests.kernels.twins import Twins, apart
+from tests.kernels.twins import Twins
 from tests.support import after, orthonormal
 
 
@@ -29,12 +30,12 @@ class TestAgainstTwins(Twins):
         point, momentum = orthonormal(2, 300, 300).to(like), self.random(like, 2, 300, 300)
         scales, results = self.scales(like, 2, 300), []
         for module in (cpu, reference):
-            points, followed = apart(point), apart(momentum / 300**0.5)
+            points, followed = Matrices.of(point.clone()), Matrices.of(momentum / 300**0.5)
             blend = Blend(followed, carried=[followed])
             module.turn_cells(
                 CellStep(points, blend, scales, None, 1, 1.0, 17 * step_size, "cayley")
             )
-            results.append([points.joined(), followed.joined()])
+            results.append([points.read(), followed.read()])
         torch.testing.assert_close(*results, atol=1e3 * torch.finfo(like.dtype).eps, rtol=0)
 
 
@@ -53,9 +54,13 @@ def test_threads_change_no_bit(monkeypatch, design, team):
     assert torch.get_num_threads() == 3
 
 
-def test_the_kernels_also_work_without_avx512(tmp_path):
-    environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "Twins and like0"]
+def test_the_kernels_also_work_without_avx512(request):
+    # It is kept for the next run, apart from the cache that other tests are writing.
+    cache = request.config.rootpath / ".numba_cache"
+    environment = {**os.environ, "NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(cache)}
+    # These are the kernels whose tiles follow the width of a vector.
+    tiled = "cell_step or probes or signs or transpose or rotations or (row_step and lorentz)"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", f"like0 and ({tiled})"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
@@ -125,6 +130,22 @@ def test_a_damaged_cache_or_a_full_disk_costs_only_a_compilation(tmp_path, monke
     next(tmp_path.rglob("*.nbi")).write_bytes(b"")
     monkeypatch.setattr(caching.IndexDataCacheFile, "_open_for_write", full)
     assert [hits(), hits()] == [0, 0]
+
+
+def test_a_long_compilation_says_so_once(monkeypatch, capsys):
+    def compile_one(module):
+        def halve(value):
+            return value / 2
+
+        halve.__module__ = module
+        assert numba.njit(halve)(3) == 1.5
+        return capsys.readouterr().err
+
+    monkeypatch.setattr(simd, "PATIENCE", 0)
+    monkeypatch.setattr(simd.NOTICE, "said", False)
+    assert compile_one("the_users_own") == ""
+    assert compile_one("geobis.kernels.cpu").startswith("geobis is compiling kernels")
+    assert compile_one("geobis.kernels.cpu") == ""
 
 
 def test_with_numba_switched_off_the_twins_take_over(monkeypatch):

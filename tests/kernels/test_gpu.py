@@ -62,7 +62,7 @@ def in_rounds(first, second, angles, rows):
 def use_gpu_kernels(monkeypatch):
     if INTERPRETED:
         gpu, select = pytest.importorskip("geobis.kernels.gpu"), selection._select
-        choose = lambda device, dtype: gpu if dtype == torch.float32 else select(device, dtype)  # noqa: E731
+        choose = lambda device, dtype: select(device, dtype) if dtype.itemsize > 4 else gpu  # noqa: E731
         monkeypatch.setattr(selection, "_select", choose)
 
 

@@ -22,7 +22,9 @@ def default_step(shape, cells, transposed=False, dtype=torch.float32, signed=Fal
     (count, rows, _), zeros = shape, torch.zeros(shape)
     points, momentum, gradient = (apart(z, transposed) for z in (zeros, zeros, zeros.to(dtype)))
     each, healthy = torch.ones(count), torch.tensor(True)
-    blend = Blend(gradient, momentum, Mix(each, each), Mix(each, 0.1), [momentum], healthy)
+    blend = Blend(
+        gradient, momentum, mix := Mix(0.9, 0.1, Mix(1.0, 0.0), each), mix, [momentum], healthy
+    )
     gpu.probe_generators(points, gradient, torch.ones(4, rows))
     order = gpu.random_orders(range(count), 1, rows, each, each[0].double() if transposed else None)
     scales, step_size = torch.ones(count, rows), each[0] if transposed else 0.1

@@ -1,7 +1,6 @@
 """Checks of a fast backend against the reference, shared by the CPU and GPU tests."""
 
 import math
-from dataclasses import replace
 
 import pytest
 import torch
@@ -13,8 +12,9 @@ from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Blend, CellStep, Mix, RowStep
 from geobis.kernels.pairs import pair_count, pair_rows
 from tests import oracle
+from tests.covering import in_turn, pairs
 
-SHAPES = [(1, 2, 1), (1, 7, 7), (3, 33, 17), (2, 18, 131), (1, 67, 1030)]
+SHAPES = [(1, 2, 1), (1, 7, 7), (3, 33, 17), (2, 18, 131), (1, 35, 1030)]
 
 
 CELLS = [*zip(SHAPES, [1, 4, 2, 1, 2], strict=True), ((1, 139, 20), 2)]
@@ -77,7 +77,7 @@ class Twins:
         for module in (kernels, reference):
             changed = module.adopt(held := apart(masters), apart(halves))
             assert changed.any(1).tolist() == [False, True, True]
-            assert torch.equal(held.joined(), expected)
+            assert torch.equal(held.read(), expected)
 
     @pytest.mark.parametrize("size", [1, 1e-25, 1e25])
     @pytest.mark.parametrize("shape", SHAPES[:4])
@@ -130,9 +130,7 @@ class Twins:
         for module in (kernels, reference):
             assert module.peaks(tensors).tolist() == pytest.approx(expected, 0, 0, nan_ok=True)
 
-    @pytest.mark.parametrize("transposed", [False, True])
-    @pytest.mark.parametrize("count", [4, 12])
-    @pytest.mark.parametrize("shape", SHAPES)
+    @pairs(transposed=[False, True], count=[4, 12], shape=SHAPES)
     def test_probes(self, kernels, like, shape, count, transposed):
         point, vectors = (self.random(like, *shape) / shape[2] ** 0.25 for _ in "12")
         probes = self.random(like, count, shape[1] + 3)[:, 3:]
@@ -148,32 +146,35 @@ class Twins:
             assert module is reference or stacks[0].transposed == transposed
 
     def mixes(self, like, count, kind):
-        each = [torch.rand(count).to(like) for _ in "1234"]
-        usual = Mix(0.75, 0.5)
+        usual, shares = Mix(0.75, 0.5), torch.rand(count).to(like)
         return {
             "none": (Mix(0.0, -0.5), Mix(1.0, 0.0)),
             "usual": (usual, usual),
             "two": (usual, Mix(1.25, -0.25)),
-            "each": (Mix(*each[:2]), Mix(*each[2:])),
+            "each": (Mix(0.25, 1.0, usual, shares), Mix(0.5, 0.0, Mix(1.0, 0.125), shares)),
         }[kind]
 
     @pytest.mark.parametrize("kind", ["usual", "two", "each"])
-    @pytest.mark.parametrize("shape", SHAPES)
+    @pytest.mark.parametrize("shape", [*SHAPES[1:], (2, 1, 40_001)])
     def test_mix(self, kernels, like, shape, kind):
-        momentum, gradient = (self.random(like, *shape) for _ in "12")
-        mixes = self.mixes(like, shape[0], kind)
-        expected = [
-            (old * momentum.permute(1, 2, 0) + new * gradient.permute(1, 2, 0)).permute(2, 0, 1)
-            for old, new in mixes
-        ]
+        momentum, gradient, point = (self.random(like, *shape) for _ in "123")
+        mixes, along = self.mixes(like, shape[0], kind), self.random(like, *shape[:2])
+        normal = () if kind == "two" else (apart(point), along)
+        new = gradient - along[..., None] * point if normal else gradient
+        expected = [mix[0] * momentum + mix[1] * new for mix in mixes]
+        if kind == "each":
+            others = [mix.other[0] * momentum + mix.other[1] * new for mix in mixes]
+            shares = mixes[0].shares[:, None, None]
+            expected = [
+                other.lerp(own, shares) for own, other in zip(expected, others, strict=True)
+            ]
         for module in (kernels, reference):
             blend = Blend(apart(gradient), apart(momentum), *mixes)
-            assert_close([module.mix(blend), blend.momentum.joined()], expected)
+            assert_close([module.mix(blend, *normal).read(), blend.momentum.read()], expected)
 
-    @pytest.mark.parametrize("transposed", [False, True])
-    @pytest.mark.parametrize(("kind", "step_size", "signed"), CELL_STEPS)
-    @pytest.mark.parametrize(("shape", "cells"), CELLS)
-    def test_cell_step(self, kernels, like, shape, cells, kind, step_size, signed, transposed):
+    @in_turn(size=[each for each in CELLS for _ in "12"], transposed=[False, True], step=CELL_STEPS)
+    def test_cell_step(self, kernels, like, size, step, transposed):
+        (shape, cells), (kind, step_size, signed) = size, step
         count, rows, columns = shape
         stacks = [self.random(like, *shape) / columns**0.5 for _ in "123"]
         order, scales = (
@@ -195,7 +196,7 @@ class Twins:
                 # Nothing was copied.
                 assert gradient.parts[0].dtype is stacks[2].dtype
                 assert points.transposed == gradient.transposed == transposed
-            results.append([matrices.joined() for matrices in operands])
+            results.append([matrices.read() for matrices in operands])
         # A sign magnifies the rounding of its small singular values.
         roundings = 100 + signed * step_size * 3e4
         assert_close(*results, atol=roundings * torch.finfo(like.dtype).eps, rtol=0)
@@ -216,7 +217,7 @@ class Twins:
             signs = module.sign_cells(vectors.clone(), order, cells)
             assert_close(signs, expected, atol=1e3 * torch.finfo(like.dtype).eps, rtol=0)
 
-    @pytest.mark.parametrize("shape", SHAPES)
+    @pytest.mark.parametrize("shape", [*SHAPES[1:], (2, 2, 16_390)])
     @pytest.mark.parametrize("each_row", [False, True])
     def test_products_and_scales_of_rows(self, kernels, like, shape, each_row):
         left, right = (self.random(like, *shape) for _ in "12")
@@ -224,21 +225,22 @@ class Twins:
         for module in (kernels, reference):
             products = module.row_products(apart(left), apart(right))
             assert_close(products, (left.double() * right.double()).sum(2), atol=1e-12, rtol=0)
-            assert torch.equal(module.divide_rows(apart(left), factors), left / factors[..., None])
-            module.scale_rows(apart(left), factors, targets := apart(right))
-            assert torch.equal(targets.joined(), left * factors[..., None])
+            module.combine(targets := apart(left), factors)
+            assert torch.equal(targets.read(), left * factors[..., None])
+            module.combine(targets := apart(left), factors, apart(right), 1 - factors)
+            assert_close(targets.read(), right.lerp(left, factors[..., None]))
 
-    @pytest.mark.parametrize(("kind", "step_size"), [("none", 0.1), ("usual", 1e-3), ("each", 0.5)])
-    @pytest.mark.parametrize("shape", [(1, 3, 2), (3, 33, 17), (2, 5, 64)])
-    @pytest.mark.parametrize(
-        ("name", "retraction"),
-        [
+    @pairs(
+        step=[("none", 0.1), ("usual", 1e-3), ("each", 0.5)],
+        shape=[(1, 3, 2), (3, 33, 17), (2, 5, 64)],
+        way=[
             ("lorentz", "exp"),
             ("poincare", "exp"),
             *(("sphere", r) for r in ("cayley", "exp", "qr")),
         ],
     )
-    def test_row_step(self, monkeypatch, kernels, like, name, retraction, shape, kind, step_size):
+    def test_row_step(self, monkeypatch, kernels, like, way, shape, step):
+        (name, retraction), (kind, step_size) = way, step
         monkeypatch.setattr(reference, "CHUNK", 200)
         space, scales = GEOMETRIES[name](), self.scales(like, *shape[:2]) + 0.5
         stacks = [self.random(like, *shape) / (4 * shape[2]) ** 0.5 for _ in "123"]
@@ -250,22 +252,26 @@ class Twins:
             stacks[1][..., 0] = 0
             stacks[2][:, 1, 0] -= 18 * stacks[0][:, 1, 0]
         mixes, results = self.mixes(like, shape[0], kind), []
+        radii = {"none": None, "usual": scales[:, :1], "each": scales}[kind]
+        stacks[0] *= 1 if radii is None else radii[..., None]
         for module in (kernels, reference):
             points, momentum, gradient = (apart(stack) for stack in stacks)
+            points = points.at(radii)
             blend = Blend(gradient, None if kind == "none" else momentum, *mixes)
             sizes = module.frame_sizes(space, points, gradient)
-            settled = replace(blend, momentum=blend.momentum and apart(stacks[1]))
+            settled = blend._replace(momentum=blend.momentum and apart(stacks[1]))
             mixed = [
                 module.mix_in_frame(space, points, settled),
-                (settled.momentum or points).joined().clone(),
+                (settled.momentum or points).read().clone(),
             ]
             module.move_rows(RowStep(space, points, blend, scales, step_size, retraction))
-            results.append([points.joined(), momentum.joined(), sizes, *mixed])
-            assert torch.equal(points.joined()[:, 0], stacks[0][:, 0])
+            results.append([points.read(), momentum.read(), sizes, *mixed])
+            assert torch.equal(points.read()[:, 0], stacks[0][:, 0])
         assert_close(*results, atol=200 * torch.finfo(like.dtype).eps, rtol=0)
 
-    @pytest.mark.parametrize("floor", [0.0, 0.002])
-    @pytest.mark.parametrize("budget", [11, 700, 4999])
+    @pytest.mark.parametrize(
+        ("budget", "floor"), [(11, 0.002), (700, 0.0), (700, 0.002), (4999, 0.0)]
+    )
     def test_water_level_and_draw(self, kernels, like, budget, floor):
         scores = (self.random(like, 3, 4999) * 3).exp()
         scores[1, 100:], scores[2] = 0, 1

@@ -6,12 +6,14 @@ import torch
 from torch import nn
 
 import geobis
+from tests.covering import pairs
 from tests.support import (
     DESIGNS,
     RETRACTIONS,
     after,
     assert_identical,
     build,
+    fit_for,
     loss_at,
     orthogonality_error,
     orthonormal,
@@ -19,20 +21,19 @@ from tests.support import (
 )
 
 
-@pytest.mark.parametrize(
-    ("culprit", "bad"),
-    [
+@pairs(
+    fault=[
         ("wide.weight", math.nan),
         ("head.bias", math.inf),
         ("square.weight", -math.inf),
         ("tall.weight", 3e38),
     ],
+    optimizer=[geobis.SGD, geobis.Adam, geobis.Muon],
+    dtype=[torch.float32, torch.bfloat16],
+    design=DESIGNS,
 )
-@pytest.mark.parametrize(
-    ("optimizer", "dtype"), [(geobis.SGD, torch.float32), (geobis.Adam, torch.bfloat16)]
-)
-@pytest.mark.parametrize("design", DESIGNS)
-def test_a_bad_step_is_skipped_whole_and_named(design, optimizer, dtype, culprit, bad):
+def test_a_bad_step_is_skipped_whole_and_named(design, optimizer, dtype, fault):
+    (culprit, bad), design = fault, fit_for(optimizer, design)
     model, stepper = build(optimizer, dtype, design=design)
     for _ in ("with no state yet", "and with state"):
         before = copy.deepcopy([model.state_dict(), stepper.state_dict()])
@@ -59,12 +60,13 @@ def test_a_bad_sparse_or_complex_gradient_is_found(sparse):
 
 
 @pytest.mark.filterwarnings("error:geobis skipped", "ignore:Drawing")
-@pytest.mark.parametrize(
-    ("size", "lr"), [(0, 1e-3), (1e-20, 1e-3), (1e20, 1e-3), (1, 10), (1e20, 1e6)]
+@pairs(
+    extreme=[(0, 1e-3), (1e-20, 1e-3), (1e20, 1e-3), (1, 10), (1e20, 1e6)],
+    optimizer=[geobis.SGD, geobis.Adam, geobis.Muon],
+    design=DESIGNS,
 )
-@pytest.mark.parametrize("optimizer", [geobis.SGD, geobis.Adam])
-@pytest.mark.parametrize("design", DESIGNS)
-def test_extreme_steps_stay_on_the_manifold(design, optimizer, size, lr):
+def test_extreme_steps_stay_on_the_manifold(design, optimizer, extreme):
+    (size, lr), design = extreme, fit_for(optimizer, design)
     model, stepper = build(optimizer, design=design, lr=lr)
     for _ in range(40 if design == "dense" else 8):
         for parameter in model.parameters():
@@ -78,9 +80,7 @@ def test_extreme_steps_stay_on_the_manifold(design, optimizer, size, lr):
     assert all(torch.as_tensor(value).isfinite().all() for value in [*values, *model.parameters()])
 
 
-@pytest.mark.parametrize("lr", [1e-3, 0.05, 1, 1e3])
-@pytest.mark.parametrize("retraction", RETRACTIONS)
-@pytest.mark.parametrize("shape", [(140, 140), (60, 20)])
+@pairs(lr=[1e-3, 0.05, 1, 1e3], retraction=RETRACTIONS, shape=[(140, 140), (60, 20)])
 def test_long_dense_steps_of_low_rank_keep_orthogonality(shape, retraction, lr):
     gradients = torch.randn(8, shape[0], 1) @ torch.randn(8, 1, shape[1])
     end = after(

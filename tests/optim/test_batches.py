@@ -8,9 +8,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from geobis.optim import batching
-from geobis.optim import optimizer as base
-from geobis.optim import statistics as watching
+from geobis.optim import bind, program
+from tests.covering import in_turn, pairs
 from tests.support import DESIGNS, PATTERNS, assert_identical, build, train
 
 RULES = [
@@ -22,14 +21,12 @@ RULES = [
 
 
 def limit_batches(monkeypatch, entries):
-    for limit in ("BATCH_ENTRIES", "UNCOPIED_ENTRIES"):
-        monkeypatch.setattr(batching, limit, entries)
+    monkeypatch.setattr(bind, "BATCH_ENTRIES", entries)
 
 
-@pytest.mark.parametrize(("optimizer", "rule"), RULES)
-@pytest.mark.parametrize(
-    "options",
-    [
+@in_turn(
+    options=2
+    * [
         *({"design": design} for design in ("dense", "partition", "matching")),
         *(
             {"manifold": "isospectral", "side": s, "cell_size": 3}
@@ -40,9 +37,11 @@ def limit_batches(monkeypatch, entries):
         {"manifold": "sphere", "radius": "start"},
         {"gain": True, "cell_size": 3},
     ],
-    ids=str,
+    rules=RULES,
 )
-def test_many_parameters_step_as_each_alone(monkeypatch, options, optimizer, rule):
+def test_many_parameters_step_as_each_alone(monkeypatch, options, rules):
+    optimizer, rule = rules
+
     def run(entries):
         limit_batches(monkeypatch, entries)
         torch.manual_seed(0)
@@ -69,7 +68,7 @@ def test_many_parameters_step_as_each_alone(monkeypatch, options, optimizer, rul
 
 def test_like_parameters_share_a_step(monkeypatch):
     sizes = []
-    monkeypatch.setattr(base, "step", lambda batches, _: sizes.append(len(batches[0].members)))
+    monkeypatch.setattr(program, "step", lambda batches, *_: sizes.append(len(batches[0].states)))
     weights = [nn.Parameter(torch.eye(*shape)) for shape in [(64, 64)] * 32 + [(150, 200)] * 3]
     for weight in weights:
         weight.grad = torch.ones_like(weight)
@@ -98,24 +97,21 @@ def test_parameters_that_share_memory_each_get_their_step(monkeypatch, side, off
     assert_close(together, run(), atol=1e-12, rtol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("optimizer", [geobis.SGD, geobis.Adam])
-@pytest.mark.parametrize(
-    "options",
-    [
+@pairs(
+    dtype=[torch.float32, torch.bfloat16],
+    optimizer=[geobis.SGD, geobis.Adam],
+    options=[
         *({"design": design} for design in ("auto", *DESIGNS)),
         {"statistics": True},
         {"share_budget": True},
         {"manifold": "isospectral", "side": "both"},
         {"manifold": "sphere"},
     ],
-    ids=str,
 )
 def test_without_the_one_step_no_constrained_weight_moves(monkeypatch, options, optimizer, dtype):
     model, stepper = build(optimizer, dtype, **options)
     before = copy.deepcopy(model)
-    for module in (base, watching):
-        monkeypatch.setattr(module, "step", lambda *_: None)
+    monkeypatch.setattr(program, "step", lambda *_: None)
     train(model, stepper, range(2))
     for name in PATTERNS:
         assert_identical(model.get_parameter(name), before.get_parameter(name))

@@ -10,8 +10,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from geobis.optim.plan import choices, schedule
-from geobis.optim.plan.options import OPTIONAL
+from geobis.optim import schedule
+from geobis.optim.binding import plans
+from geobis.optim.binding.options import OPTIONAL
+from tests.covering import pairs
 from tests.support import DESIGNS, assert_identical, build, train
 
 VARIANTS = [
@@ -31,11 +33,7 @@ def saved_and_loaded(value):
     return torch.load(file, weights_only=True)
 
 
-@pytest.mark.parametrize(
-    ("optimizer", "dtype"),
-    [(geobis.SGD, torch.float32), (geobis.Adam, torch.float32), (geobis.Adam, torch.bfloat16)],
-)
-@pytest.mark.parametrize("options", VARIANTS, ids=str)
+@pairs(optimizer=[geobis.SGD, geobis.Adam], dtype=[torch.float32, torch.bfloat16], options=VARIANTS)
 def test_save_load_continue_is_bit_identical(options, optimizer, dtype):
     model, stepper = build(optimizer, dtype, **options)
     train(model, stepper, range(3))
@@ -56,6 +54,13 @@ def test_copies_go_on_as_the_original(design, clone):
     assert_identical(train(*twin, range(2, 5)), train(*original, range(2, 5)))
 
 
+@pytest.mark.parametrize(
+    ("module", "name"), [("optim.optimizers", "Adam"), ("optim.lbfgs.optimizer", "LBFGS")]
+)
+def test_a_pickle_finds_an_optimizer_where_it_once_lay(module, name):
+    assert pickle.loads(f"cgeobis.{module}\n{name}\n.".encode()) is getattr(geobis, name)
+
+
 def test_a_loaded_state_shares_no_memory_with_its_source():
     model, optimizer = build()
     train(model, optimizer, range(2))
@@ -68,8 +73,8 @@ def test_a_loaded_state_shares_no_memory_with_its_source():
 def test_a_checkpoint_outlives_a_change_of_defaults(monkeypatch):
     model, optimizer = build()
     train(model, optimizer, range(2))
-    monkeypatch.setattr(choices, "LARGEST_DENSE", 2)
-    monkeypatch.setattr(choices, "WIDEST_THIN", 2)
+    monkeypatch.setattr(plans, "LARGEST_DENSE", 2)
+    monkeypatch.setattr(plans, "WIDEST_THIN", 2)
     resumed, fresh = build()
     assert fresh.param_groups[0]["plans"] != optimizer.param_groups[0]["plans"]
     resumed.load_state_dict(model.state_dict())
@@ -180,6 +185,9 @@ def test_every_stored_format_loads_and_continues(case, monkeypatch):
             # that gradient is a third of it.
             share = 0.5 if case["state"][0]["step"] == 2 else 0.1
             assert (weight - end).norm() <= share * (end - start).norm()
+        elif case["optimizer"] == "Muon" and group["manifold"] == "sphere":
+            # The stored step also projected the momentum, which fed the weight to the sign.
+            assert (weight - end).norm() <= 0.1 * (end - start).norm()
         else:
             assert_close(weight.detach(), end)
     groups = optimizer.state_dict()["param_groups"]

@@ -100,7 +100,7 @@ def test_the_older_tf32_switch_which_tunable_products_read_is_off_in_a_step(monk
     model, optimizer = build()
     seen, settings = [], (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
     monkeypatch.setattr(
-        geobis.optim.optimizer, "step", lambda *_: seen.append(settings[0].allow_tf32)
+        geobis.optim.program, "step", lambda *_: seen.append(settings[0].allow_tf32)
     )
     torch.set_float32_matmul_precision(precision)
     try:

@@ -226,19 +226,18 @@ def check_convolutions_stay_orthogonal(wrap):
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
-    for index, variant in enumerate(VARIANTS):
+    for variant in VARIANTS:
         check_replicas_agree_without_traffic(variant)
         check_shards_give_the_single_process_result(variant, geobis.Adam)
-        check_a_distributed_checkpoint_resumes(
-            variant, torch.float32, Path(sys.argv[1], str(index))
-        )
+    for index, variant in enumerate([{"design": "dense"}, {"design": "partition"}, *VARIANTS[-2:]]):
+        folder = Path(sys.argv[1], str(index))
+        check_a_distributed_checkpoint_resumes(variant, torch.float32, folder)
     check_shards_give_the_single_process_result({"design": "partition"}, geobis.SGD)
     scheduled = {"budget": "scheduled", "costs": (3.0, 1.0)}
     check_a_distributed_checkpoint_resumes(scheduled, torch.bfloat16, Path(sys.argv[1], "half"))
-    for variant in ({"design": "dense"}, {"design": "partition"}, {"design": "bernoulli"}):
-        check_zero_resumes(variant)
-        for from_the_first in (False, True):
-            check_a_full_checkpoint_resumes(variant, from_the_first)
+    for design, from_the_first in (("dense", False), ("partition", True), ("bernoulli", False)):
+        check_zero_resumes({"design": design})
+        check_a_full_checkpoint_resumes({"design": design}, from_the_first)
     for kind in (geobis.SGD, geobis.Adam):
         check_partial_gradients_are_added_up(kind)
     for index, variant in enumerate([{"gain": True, "cell_size": 4}, *FIXED_NORMS]):

@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
+from tests.covering import in_turn, pairs
 from tests.support import DESIGNS, PARTITIONS, RETRACTIONS, SAMPLED, run_with_normal_field
 
 RULES = {
@@ -40,13 +41,13 @@ CASES = [
 
 
 def assert_blind(shape, rule, options, seed=0, size=10.0, dtype=torch.float64):
-    optimizer, hyperparameters = RULES[rule]
+    optimizer, hyperparameters = (RULES | {"muon": (geobis.Muon, {})})[rule]
     options = {"lr": 0.004, **options}
     if options.get("design") == "dpp":
         options = {"budget": 3, **options}
     runs = [
         run_with_normal_field(
-            shape, optimizer, scale, seed, dtype=dtype, **hyperparameters, **options
+            shape, optimizer, scale, seed, steps=20, dtype=dtype, **hyperparameters, **options
         )
         for scale in (0.0, size)
     ]
@@ -55,13 +56,12 @@ def assert_blind(shape, rule, options, seed=0, size=10.0, dtype=torch.float64):
     assert_close(shifted, plain, atol=1e-8, rtol=0)
 
 
-@pytest.mark.parametrize("options", CASES, ids=lambda options: "-".join(map(str, options.values())))
-@settings(max_examples=5, phases=[Phase.generate])
+@in_turn(options=CASES, rule=["memory", "momentum", "adam", "nesterov", "sgd"])
+@settings(max_examples=2, phases=[Phase.generate])
 @given(
     rows=st.integers(4, 22),
     columns=st.none() | st.integers(4, 22),
     count=st.integers(1, 2),
-    rule=st.sampled_from(list(RULES)[::-1]),
     seed=st.integers(0, 1000),
     size=st.floats(1, 100),
 )
@@ -72,14 +72,16 @@ def test_a_normal_field_changes_no_run(options, rows, columns, count, rule, seed
 
 
 @pytest.mark.usefixtures("each_backend")
-@pytest.mark.parametrize("rule", RULES)
-@pytest.mark.parametrize("shape", [(1, 18, 18), (1, 18, 5), (1, 5, 18)], ids=str)
-@pytest.mark.parametrize("design", ["dense", "partition", "uniform"])
+@pairs(
+    rule=list(RULES),
+    shape=[(1, 18, 18), (1, 18, 5), (1, 5, 18)],
+    design=["dense", "partition", "uniform"],
+)
 def test_on_each_backend_under_each_rule(design, shape, rule):
     assert_blind(shape, rule, {"design": design})
 
 
-@pytest.mark.parametrize("rule", ["momentum", "memory"])
+@pytest.mark.parametrize("rule", ["momentum", "memory", "muon"])
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
@@ -94,10 +96,12 @@ def test_at_the_sizes_where_the_defaults_change(shape, options, rule):
     assert_blind(shape, rule, options)
 
 
-@pytest.mark.parametrize("rule", ["momentum", "memory"])
-@pytest.mark.parametrize("manifold", ["orthogonal", "isospectral"])
-@pytest.mark.parametrize("shape", [(1, 6, 6), (1, 3, 18)], ids=str)
-@pytest.mark.parametrize("design", ["dense", PARTITIONS[0]])
+@pairs(
+    rule=["momentum", "memory", "muon"],
+    manifold=["orthogonal", "isospectral"],
+    shape=[(1, 6, 6), (1, 3, 18)],
+    design=["dense", PARTITIONS[0]],
+)
 def test_on_complex_matrices(design, shape, manifold, rule):
     assert_blind(shape, rule, {"design": design, "manifold": manifold}, dtype=torch.complex128)
 

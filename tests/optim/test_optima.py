@@ -7,6 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
+from tests.covering import pairs
 from tests.support import DESIGNS, orthonormal
 
 
@@ -20,10 +21,9 @@ def minimise(loss, start, optimizer, steps, **options):
     return weight.detach()
 
 
-@pytest.mark.parametrize("design", DESIGNS)
-@pytest.mark.parametrize(("optimizer", "lr"), [(geobis.SGD, 0.1), (geobis.Adam, 0.005)])
-@pytest.mark.parametrize("shape", [(5, 5), (3, 6)])
-def test_procrustes_ends_at_the_svd(design, optimizer, lr, shape):
+@pairs(design=DESIGNS, optimizer=[geobis.SGD, geobis.Adam], shape=[(5, 5), (3, 6)])
+def test_procrustes_ends_at_the_svd(design, optimizer, shape):
+    lr = 0.1 if optimizer is geobis.SGD else 0.005
     # Unequal rows make an optimizer that scales the Euclidean gradient miss the optimum.
     start = orthonormal(*shape)
     target = (start + 0.2 * torch.randn(shape)) * torch.linspace(1, 3, shape[0])[:, None]

@@ -8,6 +8,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
+from tests.covering import pairs
 from tests.support import after, orthogonality_error, orthonormal
 
 RULES = [
@@ -31,17 +32,32 @@ def start_on(shape, options):
 
 
 @pytest.mark.usefixtures("each_backend")
-@pytest.mark.parametrize("radius", [3.0, "start"])
-@pytest.mark.parametrize(("optimizer", "rule"), RULES)
-@pytest.mark.parametrize(("shape", "options"), VIEWS, ids=str)
-def test_a_radius_scales_the_run_and_keeps_the_rates_meaning(
-    shape, options, optimizer, rule, radius
-):
+@pairs(radius=[3.0, "start"], rules=RULES, view=VIEWS)
+def test_a_radius_scales_the_run_and_keeps_the_rates_meaning(view, rules, radius):
+    (optimizer, rule), (shape, options) = rules, view
     start, gradients = start_on(shape, options), torch.randn(20, *shape).double()
     ours = after(3 * start, gradients, optimizer, lr=0.03, radius=radius, **rule, **options)
     # Muon's rate is relative, and the others' is a length.
     lr = 0.03 if optimizer is geobis.Muon else 0.01
     assert_close(ours, 3 * after(start, gradients, optimizer, lr=lr, **rule, **options))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"design": "bernoulli"},
+        {"scores": "proxy"},
+        {"budget": 3, "blocks": "rows"},
+        {"budget": 3, "manifold": "sphere"},
+        {"design": "weighted-partition"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("optimizer", "rule"), RULES[:2])
+def test_a_radius_scales_a_scored_run_too(optimizer, rule, options):
+    start, gradients = start_on((9, 6), options), torch.randn(8, 9, 6).double()
+    ours = after(3 * start, gradients, optimizer, lr=0.03, radius=3.0, **rule, **options)
+    assert_close(ours, 3 * after(start, gradients, optimizer, lr=0.01, **rule, **options))
 
 
 @pytest.mark.parametrize(("optimizer", "rule"), RULES)

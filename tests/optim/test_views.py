@@ -6,28 +6,25 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
+from tests.covering import pairs
 from tests.support import after, orthogonality_error
 
 RULES = [(geobis.SGD, {"momentum": 0.9}), (geobis.Adam, {}), (geobis.Muon, {})]
 
 
-@pytest.mark.parametrize(("optimizer", "rule"), RULES)
-@pytest.mark.parametrize("across", [False, True])
-@pytest.mark.parametrize(
-    ("split", "rows"),
-    [(3, [8] * 3), ([2, 2], [12] * 2), ([4, 1, 1], [16, 4, 4]), ([8, 16], [8, 16])],
-)
-@pytest.mark.parametrize(
-    "view",
-    [
+@pairs(
+    rules=RULES,
+    across=[False, True],
+    cut=[(3, [8] * 3), ([2, 2], [12] * 2), ([4, 1, 1], [16, 4, 4]), ([8, 16], [8, 16])],
+    view=[
         {},
         {"gain": True},
         {"manifold": "isospectral", "side": "both"},
         {"manifold": "sphere", "shape": (1, -1), "radius": "start"},
     ],
-    ids=str,
 )
-def test_split_steps_each_part_as_a_weight_of_its_own(view, split, rows, across, optimizer, rule):
+def test_split_steps_each_part_as_a_weight_of_its_own(view, cut, across, rules):
+    (optimizer, rule), (split, rows) = rules, cut
     start, gradients = torch.randn(24, 8).double(), torch.randn(35, 24, 8).double()
     parts = {"split": split, "dim": 0 if across else None}
     if across:

@@ -21,7 +21,6 @@ class Population(Protocol):
     """`count` blocks in each of `matrices` matrices. Flat indices run on across the matrices."""
 
     matrices: int
-    count: int
     #: If the blocks are the pairs of some rows: how many rows.
     rows: int
     #: Whether it pays to look for aligned blocks.
@@ -30,6 +29,9 @@ class Population(Protocol):
     takes_padding: bool
     #: Any tensor on the device where draws are wanted.
     like: Tensor
+
+    @property
+    def count(self) -> int: ...
 
     def scores(self) -> Tensor:
         """Block norms, or proxies for them, of shape (matrices, count). This may be costly."""

@@ -4,6 +4,7 @@ They come from "Stochastic Flows and Geometric Optimization on the Orthogonal Gr
 """
 
 import math
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ def slides_cell_size(rows: int) -> int:
     return 2 if rows < 3 else round(rows / math.log(rows))
 
 
+@cache
 def partition_weight(rows: int, cell_size: int) -> tuple[int, float]:
     """The fewest cells of at most `cell_size` rows, and 1 / the chance that a pair shares one."""
     cells = -(-rows // cell_size)

@@ -12,17 +12,21 @@ from geobis.kernels.operands import precise
 class Stream:
     """The draws of some parameters, each named by integers such as (seed, position, step)."""
 
-    def __init__(self, *names: tuple[int, ...], turn: Tensor | None = None) -> None:
-        """Inside a CUDA graph the step cannot be in a name. It is `turn`, on the device."""
-        self._names, self.turn = names, turn
-        self._used = 0
+    def __init__(self, *names: tuple[int, ...], step: int | Tensor | None = None) -> None:
+        """A step ends each name. Inside a CUDA graph it cannot, and is `turn`, on the device."""
+        self.turn = step if isinstance(step, Tensor) else None
+        self._names, self._used = names, 0
+        self._ending = () if step is None else (step if self.turn is None else 0,)
 
     def keys(self) -> list[int]:
         """For each parameter, a fresh 63-bit key for a kernel's counter-based generator."""
         self._used += 1
-        texts = (b"%d," * (len(name) + 1) % (*name, self._used) for name in self._names)
-        digests = (hashlib.blake2b(text, digest_size=8).digest() for text in texts)
-        return [int.from_bytes(digest, "little") >> 1 for digest in digests]
+        keys = []
+        for name in self._names:
+            numbers = *name, *self._ending, self._used
+            digest = hashlib.blake2b(b"%d," * len(numbers) % numbers, digest_size=8).digest()
+            keys.append(int.from_bytes(digest, "little") >> 1)
+        return keys
 
     def key(self) -> int:
         """A fresh key, for a design that draws for one parameter at a time."""

@@ -4,7 +4,8 @@ A `Geometry` describes a manifold of matrices. At a point and a direction it giv
 tangent vectors that sum to the Riemannian gradient, and a way to move along any weighted subset of
 them. Neither knows of randomness or of optimizer state.
 
-Points are stacks of shape (count, rows, columns), turned as `passes` asks.
+Points are stacks of shape (count, rows, columns), turned as `passes` asks. They are the weights'
+own memory, so they may have radii.
 
 Two losses that agree on the manifold must give the same run. So nothing that a geometry returns may
 depend on a gradient's normal part, and an old normal part in the momentum must never turn tangent.
@@ -13,13 +14,13 @@ Rotations carry the momentum along with the point, and the other moves project i
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from geobis.geometry.layout import Layout
-from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Blend, Seam
 from geobis.kernels.pairs import pair_count
@@ -38,17 +39,18 @@ class Direction(NamedTuple):
     proxy_sizes: Tensor | None = None
     #: Follow the matrix sign, of the whole or of each cell. A step size is then a relative change.
     signed: bool = False
-    #: The weights are these multiples of the points, so a step of theirs is that much shorter here.
-    radii: Tensor | None = None
 
-    def divisors(self, points: Matrices, unscaled: float) -> Tensor:
-        """For each row, its scale, or `unscaled` if there is none, times its radius."""
+    def divisors(self, points: Matrices, unscaled: float, power: int = 1) -> Tensor:
+        """For each row, its scale, or `unscaled` if there is none, times a power of its radius.
+
+        A weight is its radius times its point, so a step of the weight's is that much shorter here.
+        """
         scales, like = self.scales, points.like
         if scales is None:
             scales = like.new_full(points.shape[:2], unscaled, dtype=like.dtype.to_real())
-        if self.radii is None:
+        if points.radii is None:
             return scales
-        return (scales * self.radii).clamp_(min=torch.finfo(scales.dtype).tiny)
+        return (scales * points.radii**power).clamp_(min=torch.finfo(scales.dtype).tiny)
 
 
 class Split(NamedTuple):
@@ -59,6 +61,8 @@ class Split(NamedTuple):
     retraction: str = "cayley"
     #: As for `Layout`.
     folded: int = 0
+    #: The blocks will be moved, all or by cells, and never read. The move may update the momentum.
+    unread: bool = False
 
     def count_blocks(self, rows: int, columns: int) -> int:
         """The number of blocks in one matrix."""
@@ -74,7 +78,8 @@ class Split(NamedTuple):
 class Blocks(ABC):
     """The tangent blocks at `points`. Flat indices count blocks on across the matrices.
 
-    They are read first, then moved along once: a move changes the points in place.
+    Making them updates the momentum, unless they are `unread`. They are read first, then moved
+    along once: a move changes the points in place.
     """
 
     #: Whether it pays to look for aligned blocks.
@@ -83,21 +88,32 @@ class Blocks(ABC):
     takes_padding = False
 
     def __init__(self, points: Matrices, blend: Blend, split: Split) -> None:
-        self.points, self.like, self.blend = points, points.like, blend
+        self.points, self.like, self.kernels, self.blend = (
+            points,
+            points.like,
+            points.kernels,
+            blend,
+        )
         # A block larger than the matrix is the whole of it, and must not be padded to its size.
         longest = points.columns if split.kind == "columns" else points.rows
         self.split = split._replace(block_size=longest) if split.block_size > longest else split
         self.matrices, self.rows = points.count, points.rows
-        self.count = split.count_blocks(points.rows, points.columns)
+
+    @cached_property
+    def count(self) -> int:
+        """The number of blocks in each matrix."""
+        return self.split.count_blocks(self.points.rows, self.points.columns)
+
+    @cached_property
+    def point(self) -> Tensor:
+        """The points as one tensor, before the move."""
+        return self.points.points()
 
     @property
-    def point(self) -> Tensor:
-        """The points as one tensor."""
-        return self.points.joined()
-
-    def settle(self) -> Tensor:
-        """Update the momentum now if no move has, and return what is followed, unscaled."""
-        return self.points.settle(self.blend)
+    def followed(self) -> Tensor:
+        """What is followed, unscaled."""
+        assert not self.split.unread
+        return self.blend.gradient.read()
 
     @abstractmethod
     def norms(self) -> Tensor:
@@ -180,7 +196,7 @@ class Geometry(ABC):
 
     def products(self, left: Matrices, right: Matrices) -> Tensor:
         """Inner products, one for each point: (count, rows) in a table, else (count, 1)."""
-        return backend(left.like).row_products(left, right) if self.rowwise else left.inner(right)
+        return left.kernels.row_products(left, right) if self.rowwise else left.inner(right)
 
     def radii(self, weights: Matrices) -> Tensor:
         """For each point, the positive factor by which the weight's norm exceeds a point's."""
@@ -198,6 +214,10 @@ class Geometry(ABC):
 
     def correct(self, point: Tensor, over_rows: Seam | None = None) -> None:  # noqa: B027
         """Remove the drift of a point that is near the manifold, in place. It may be a shard."""
+
+    def operands(self, points: Matrices, gradient: Matrices) -> tuple[Matrices, Matrices]:
+        """The two as the methods below are to take them in one step, with any work they share."""
+        return points, gradient
 
     @abstractmethod
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:

@@ -16,6 +16,7 @@ from geobis.geometry.stiefel import grouped
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import RowStep, widen
+from geobis.kernels.reference import descend_rows
 
 # Far past any useful step, and short enough that its square cannot overflow.
 LONGEST_TURN = 1e15
@@ -37,7 +38,7 @@ class Product(Geometry):
     block_kinds = ("factors",)
     rowwise = True
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Its class's own, so that no kernel takes a subclass for the space that it knows."""
         return type(self).__name__.lower()
@@ -70,10 +71,10 @@ class Product(Geometry):
         return torch.where(lengths > 0, self.project(arrived), point)
 
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
-        return vectors.row_sizes
+        return vectors.kernels.row_sizes(vectors.read())
 
     def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
-        return backend(points.like).frame_sizes(self, points, gradient)
+        return points.kernels.frame_sizes(self, points, gradient)
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
         return Factors(self, points, direction, split)
@@ -104,26 +105,22 @@ class Factors(Blocks):
     ) -> None:
         super().__init__(points, direction.blend, split)
         self.geometry, self.scales = geometry, direction.divisors(points, 1.0)
-
-    @cached_property
-    def _followed(self) -> Tensor:
-        return backend(self.like).mix_in_frame(self.geometry, self.points, self.blend)
-
-    def settle(self) -> Tensor:
-        return self._followed
+        if not split.unread:
+            followed = self.kernels.mix_in_frame(geometry, points, self.blend)
+            self.blend = self.blend.settled(Matrices.of(followed))
 
     def norms(self) -> Tensor:
-        lengths = row_norms(self._followed)[..., 0] / self.scales
+        lengths = row_norms(self.followed)[..., 0] / self.scales
         if self.split.block_size == 1:
             return lengths
         return row_norms(grouped(lengths, self.split.block_size, 1))[..., 0]
 
     def move_all(self, step_size: float) -> None:
-        if "_followed" in self.__dict__:
+        if not self.split.unread:
             self._move_rows(slice(None), step_size)
             return
         step = self.geometry, self.points, self.blend, self.scales, step_size
-        backend(self.like).move_rows(RowStep(*step, self.split.retraction))
+        self.kernels.move_rows(RowStep(*step, self.split.retraction))
 
     def move(self, indices: Tensor, step_sizes: Tensor) -> None:
         size = self.split.block_size
@@ -133,6 +130,9 @@ class Factors(Blocks):
         self._move_rows(rows[real], step_sizes[:, None].expand_as(rows)[real][:, None])
 
     def _move_rows(self, rows: Tensor | slice, step_sizes: float | Tensor) -> None:
-        table = self.point.flatten(0, 1)
-        tangent = self._followed.flatten(0, 1)[rows] / self.scales.flatten()[rows, None]
-        table[rows] = self.geometry.descend(table[rows], tangent, step_sizes, self.split.retraction)
+        table, radii = self.points.tensor.flatten(0, 1), self.points.radii
+        radii = (torch.ones_like(self.scales) * (1 if radii is None else radii)).flatten()[rows]
+        tangent = self.followed.flatten(0, 1)[rows] / self.scales.flatten()[rows, None]
+        table[rows] = descend_rows(
+            self.geometry, table[rows], radii, tangent, step_sizes, self.split.retraction
+        )

@@ -8,22 +8,23 @@ from torch import Tensor
 
 from geobis.geometry.base import Blocks, Count, Direction, Split
 from geobis.geometry.probes import probes
-from geobis.kernels import backend, reference
+from geobis.kernels import reference
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import CellStep, gated, widen
-from geobis.kernels.pairs import pair_rows, round_robin
+from geobis.kernels.pairs import in_order, pair_rows, round_robin
 from geobis.kernels.rotations import ANGLES
 
 # No sampled plane turns further than this in one step. Shears lose accuracy towards a half turn.
 LARGEST_ANGLE = math.pi / 2
 
 
-def generator_sizes(points: Matrices, vectors: Matrices, step: Count) -> Tensor:
+def generator_sizes(points: Matrices, vectors: Matrices, step: Count, factor: float = 1) -> Tensor:
     """The root mean square of each row of VXᴴ − XVᴴ, over √2, since an entry has two terms."""
     like, rows = points.like, points.rows
-    norms = points.probe(vectors, probes(rows, step, like))
     # A real generator has nothing on its diagonal.
-    return norms.mul_((2 * (rows if like.is_complex() else max(rows - 1, 1))) ** -0.5)
+    deviation = factor * (2 * (rows if like.is_complex() else max(rows - 1, 1))) ** -0.5
+    sizes = points.kernels.probe_generators(points, vectors, probes(rows, step, like, deviation))
+    return sizes if points.radii is None else sizes.div_(points.radii)
 
 
 class Givens(Blocks):
@@ -38,20 +39,24 @@ class Givens(Blocks):
         self, points: Matrices, direction: Direction, split: Split, unit_rows: bool = False
     ) -> None:
         """A caller that knows the points' rows to have length 1 spares a pass by saying so."""
-        super().__init__(points, direction.blend, split)
+        blend = direction.blend
+        super().__init__(
+            points, blend if split.unread else blend.settled(points.kernels.mix(blend)), split
+        )
         self.proxy_sizes, self.signed = direction.proxy_sizes, direction.signed
-        self.scales = direction.divisors(points, math.sqrt(2))
-        self.kernels, self._unit_rows = backend(self.like), unit_rows
+        # Kernels multiply by the weight and not by its point, so the radius divides twice.
+        self.scales = direction.divisors(points, math.sqrt(2), 0 if self.signed else 2)
+        self._unit_rows = unit_rows
 
     @cached_property
     def _product(self) -> Tensor:
-        return self.blend.settle() @ self.point.mH
+        return self.followed @ self.points.tensor.mH
 
     @cached_property
     def _row_norms(self) -> Tensor:
         if self._unit_rows:
             return torch.ones_like(self.scales)
-        return self.points.row_sizes * math.sqrt(self.points.columns)
+        return self.kernels.row_sizes(self.point) * math.sqrt(self.points.columns)
 
     @cached_property
     def _norms(self) -> Tensor:
@@ -60,9 +65,8 @@ class Givens(Blocks):
     @cached_property
     def _proxies(self) -> Tensor:
         assert self.proxy_sizes is not None
-        return self._combine(
-            self.kernels.proxy_scores(self.proxy_sizes, self.scales, self._row_norms)
-        )
+        sizes = self.proxy_sizes * (1 if self.points.radii is None else self.points.radii)
+        return self._combine(self.kernels.proxy_scores(sizes, self.scales, self._row_norms))
 
     def _combine(self, pair_norms: Tensor) -> Tensor:
         return pair_norms
@@ -84,7 +88,9 @@ class Givens(Blocks):
             forward = self._product.flatten()[first * self.rows + second - shift]
             differences = forward - self._product.flatten()[second * self.rows + first - shift]
         else:
-            differences = self.kernels.pair_products(self.blend.settle(), self.point, first, second)
+            differences = self.kernels.pair_products(
+                self.followed, self.points.tensor, first, second
+            )
         return differences / self.scales.flatten()[first].hypot_(self.scales.flatten()[second])
 
     def cosines(self, left: Tensor, right: Tensor) -> Tensor:
@@ -108,7 +114,7 @@ class Givens(Blocks):
         angles = gated(self.blend.healthy, angles.nan_to_num_(), 0.0)
         angles.clamp_(-LARGEST_ANGLE, LARGEST_ANGLE)
         for matrices in (self.points, *self.blend.carried):
-            self.kernels.rotate_pairs(matrices.joined(), first, second, angles)
+            self.kernels.rotate_pairs(matrices.tensor, first, second, angles)
 
     def move_cells(
         self, order: Tensor, cells: int, weight: float | Tensor, step_size: float
@@ -116,11 +122,10 @@ class Givens(Blocks):
         # A sign has no size for a sampling weight to restore.
         weight = 1.0 if self.signed else weight
         sample = order, cells, weight, step_size, self.split.retraction, self.signed
-        self.points.turn(CellStep(self.points, self.blend, self.scales, *sample))
+        self.kernels.turn_cells(CellStep(self.points, self.blend, self.scales, *sample))
 
     def move_all(self, step_size: float) -> None:
-        order = torch.arange(self.rows, device=self.like.device).expand(self.matrices, -1)
-        self.move_cells(order, 1, 1.0, step_size)
+        self.move_cells(in_order(self.matrices, self.rows, self.like.device), 1, 1.0, step_size)
 
 
 class Matchings(Givens):

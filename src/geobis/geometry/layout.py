@@ -46,10 +46,6 @@ def _whole(tensor: Any) -> Tensor:
     return unwrapped(tensor.full_tensor() if is_sharded(tensor) else tensor).detach()
 
 
-class _Read(Matrices):
-    """A stack whose parts came from `Layout.read`."""
-
-
 class Layout(NamedTuple):
     """A tensor as `count` matrices of `rows` × `columns`, then transposed if so marked."""
 
@@ -101,24 +97,6 @@ class Layout(NamedTuple):
             backend(matrices).transpose(Matrices.of(matrices.contiguous()), stored)
         else:
             tensor.copy_(self.restore(matrices, tensor.shape))
-
-    def gather(self, tensors: Sequence[Tensor]) -> Matrices:
-        """Some like tensors as one stack: their own memory if they are plain, else by `read`."""
-        shape = len(tensors) * self.count, *self.oriented[1:]
-        stored = Matrices(tensors, shape, self.transposed)
-        if self.part or stored.addresses is None:
-            return _Read([self.read(tensor) for tensor in tensors], shape)
-        return stored
-
-    def scatter(self, tensors: Sequence[Tensor], matrices: Matrices) -> None:
-        """Store what `gather` gave, changed."""
-        if not isinstance(matrices, _Read):
-            matrices.write_back()
-            return
-        apart = len(matrices.parts) == len(tensors)
-        stacks = matrices.parts if apart else matrices.joined().chunk(len(tensors))
-        for tensor, stack in zip(tensors, stacks, strict=True):
-            self.write(tensor, stack)
 
     def restore(self, matrices: Tensor, sizes: Sequence[int]) -> Tensor:
         """The matrices in the tensor's own shape."""

@@ -1,7 +1,6 @@
 """Matrices with orthonormal columns or rows, whichever are fewer; and the subspaces they span."""
 
 import math
-from dataclasses import replace
 from typing import ClassVar
 
 import torch
@@ -13,9 +12,7 @@ from geobis.geometry.layout import Layout
 from geobis.geometry.stiefel import (
     PROJECTED_BLOCKS,
     StiefelFrame,
-    followed_tangent,
     matrix_sizes,
-    project_momentum,
     project_tangent,
 )
 from geobis.kernels import backend, reference
@@ -71,35 +68,35 @@ class Orthogonal(Geometry):
         return rows if rows == columns else 1
 
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
-        sizes = generator_sizes(points, vectors, step)
-        if self.size_count(points.rows, points.columns) == points.rows:
-            return sizes
-        return matrix_sizes(sizes) * math.sqrt(points.rows / points.columns)
+        if points.rows == points.columns:
+            return generator_sizes(points, vectors, step)
+        factor = math.sqrt(points.rows / points.columns)
+        return matrix_sizes(generator_sizes(points, vectors, step, factor))
+
+    gradient_sizes = tangent_sizes
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
-        blend, scales, (count, rows, columns) = direction.blend, direction.scales, points.shape
+        scales, (count, rows, columns) = direction.scales, points.shape
         if scales is not None and rows > columns:
             # This factor gives an entry of ΩX the size 1 under pure noise, whatever the shape.
             scales = scales.expand(count, rows) * math.sqrt((1 + columns / rows) / 2)
-        direction = direction._replace(scales=scales)
+            direction = direction._replace(scales=scales)
         if split.kind in PROJECTED_BLOCKS:
-            tangent = self._tangent(points.joined(), direction)
-            return PROJECTED_BLOCKS[split.kind](points, direction, tangent, split, False)
+            return PROJECTED_BLOCKS[split.kind](points, direction, split, self._tangent, False)
         if scales is None and rows > columns and not direction.signed:
             # Rotating rows by skew(GXᴴ) would halve the part of ξ outside the span of X.
-            point, followed = points.joined(), blend.settle()
+            point, followed = points.points(), points.kernels.mix(direction.blend).read()
             doubled = torch.baddbmm(followed, point, point.mH @ followed, beta=2, alpha=-1)
-            direction = direction._replace(blend=replace(blend, gradient=Matrices.of(doubled)))
+            direction = direction._replace(blend=direction.blend.settled(Matrices.of(doubled)))
         return PAIR_BLOCKS[split.kind](points, direction, split, unit_rows=rows == columns)
 
     def frame(self, point: Tensor) -> Frame:
         return StiefelFrame(point, horizontal=False)
 
-    def _tangent(self, point: Tensor, direction: Direction) -> Tensor:
+    def _tangent(self, point: Tensor, direction: Direction, followed: Tensor) -> Tensor:
         """ΩX, without Ω unless the matrix is square."""
         if direction.scales is None:
-            return followed_tangent(point, direction.blend, horizontal=False)
-        followed = project_momentum(point, direction.blend, horizontal=False)
+            return project_tangent(point, followed, horizontal=False)
         if point.shape[1] == point.shape[2]:
             return reference.generators(followed @ point.mH, direction.scales) @ point
         tangent = torch.baddbmm(followed, point, followed.mH @ point, alpha=-1)
@@ -113,15 +110,18 @@ class Grassmann(Orthogonal):
     dtypes = Geometry.dtypes
 
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
-        tangent = project_tangent(points.joined(), vectors.joined(), horizontal=True)
+        tangent = project_tangent(points.points(), vectors.read(), horizontal=True)
         share = 1 - points.columns / points.rows
         return matrix_sizes(backend(tangent).row_sizes(tangent)) / math.sqrt(share)
 
+    gradient_sizes = tangent_sizes
+
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
-        tangent = followed_tangent(points.joined(), direction.blend, horizontal=True)
-        if direction.scales is not None:
-            tangent /= direction.scales[..., None]
-        return PROJECTED_BLOCKS[split.kind](points, direction, tangent, split, True)
+        return PROJECTED_BLOCKS[split.kind](points, direction, split, self._tangent, True)
+
+    def _tangent(self, point: Tensor, direction: Direction, followed: Tensor) -> Tensor:
+        tangent = project_tangent(point, followed, horizontal=True)
+        return tangent if direction.scales is None else tangent.div_(direction.scales[..., None])
 
     def frame(self, point: Tensor) -> Frame:
         return StiefelFrame(point, horizontal=True)

@@ -21,13 +21,13 @@ LONGEST_EXACT = 16
 PERIOD = 1021
 
 
-def probes(length: int, step: int | Tensor, like: Tensor) -> Tensor:
+def probes(length: int, step: int | Tensor, like: Tensor, deviation: float = 1.0) -> Tensor:
     """This step's probes, as the rows of a matrix. Their number is a multiple of four."""
     count = FEWEST if isinstance(step, Tensor) else FEWEST * -(-AT_THE_START // (FEWEST * step))
     # Even if unused, so that it is never first made inside a CUDA graph.
-    sequence = _sequence(length, like.dtype.to_real(), like.device)
+    sequence = _sequence(length, like.dtype.to_real(), like.device, deviation)
     if length <= max(count, LONGEST_EXACT):
-        return _axes(length, sequence.dtype, like.device)
+        return _axes(length, sequence.dtype, like.device, deviation)
     start = step % PERIOD * AT_THE_START
     if isinstance(start, Tensor):
         return sequence.unfold(0, length, 1)[start.long() + torch.arange(count, device=like.device)]
@@ -36,14 +36,14 @@ def probes(length: int, step: int | Tensor, like: Tensor) -> Tensor:
 
 # A CUDA graph keeps the addresses of these two, so nothing is ever evicted.
 @cache
-def _axes(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def _axes(length: int, dtype: torch.dtype, device: torch.device, deviation: float) -> Tensor:
     count = length + -length % FEWEST
-    return torch.eye(count, length, dtype=dtype, device=device) * math.sqrt(count)
+    return torch.eye(count, length, dtype=dtype, device=device) * (math.sqrt(count) * deviation)
 
 
 @cache
-def _sequence(length: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    # Uniform with variance 1. Random signs would now and then cancel a sparse row exactly.
+def _sequence(length: int, dtype: torch.dtype, device: torch.device, deviation: float) -> Tensor:
+    # Uniform. Random signs would now and then cancel a sparse row exactly.
     like = torch.empty(0, dtype=dtype, device=device)
     bits = backend(like).random_bits(0, length + PERIOD * AT_THE_START, like)
-    return (bits.to(dtype) * 2.0**-52 - 1) * math.sqrt(3)
+    return (bits.to(dtype) * 2.0**-52 - 1) * (math.sqrt(3) * deviation)

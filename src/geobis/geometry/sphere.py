@@ -1,24 +1,21 @@
 """Rows of unit length. A complex row is stepped as a real one of twice the length."""
 
-import math
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
 from geobis.geometry.base import Blocks, Count, Direction, Split
 from geobis.geometry.factors import Factors, Product, dot, row_norms
-from geobis.geometry.stiefel import matrix_sizes
-from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, RowStep
+from geobis.kernels.pairs import in_order
 from geobis.kernels.rotations import ANGLES
+
+TINY = 1e-37
 
 
 def _real(stack: Matrices) -> Matrices:
     if not stack.like.is_complex():
         return stack
-    return Matrices.of(torch.view_as_real(stack.joined()).flatten(2))
+    return Matrices.of(torch.view_as_real(stack.tensor).flatten(2)).at(stack.radii)
 
 
 class Sphere(Product):
@@ -47,44 +44,61 @@ class Sphere(Product):
         angle = ANGLES[retraction](distance)
         return point * angle.cos() + heading * angle.sin()
 
-    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
-        return super().gradient_sizes(_real(points), _real(gradient), step)
+    def operands(self, points: Matrices, gradient: Matrices) -> tuple[Matrices, Matrices]:
+        return _real(points), _real(gradient)
 
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
-        return _real(vectors).row_sizes
+        return super().tangent_sizes(points, _real(vectors), step)
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
-        if points.like.is_complex():
-            blend = direction.blend
-            momentum = blend.momentum and _real(blend.momentum)
-            blend = replace(blend, gradient=_real(blend.gradient), momentum=momentum)
-            points, direction = _real(points), direction._replace(blend=blend)
-        return (SignedRows if direction.signed else Factors)(self, points, direction, split)
+        if (momentum := direction.blend.momentum) is not None and momentum.like.is_complex():
+            direction = direction._replace(blend=direction.blend._replace(momentum=_real(momentum)))
+        if direction.signed:
+            return SignedRows(points, direction, split)
+        return Factors(self, points, direction, split)
 
 
-class SignedRows(Factors):
-    """Follows the sign of a table, or of the matrix that each of its rows holds, cell by cell."""
+class SignedRows(Blocks):
+    """Follows the sign of a table, or of the matrix that each of its rows holds, cell by cell.
 
-    def __init__(
-        self, geometry: Product, points: Matrices, direction: Direction, split: Split
-    ) -> None:
-        super().__init__(geometry, points, direction, split)
+    Each gradient is projected, and the momentum is not. Its weak directions are what a sign lifts,
+    and a projection would fill them with the weight itself.
+    """
+
+    def __init__(self, points: Matrices, direction: Direction, split: Split) -> None:
+        blend, kernels = direction.blend, points.kernels
+        self._squares = kernels.row_products(points, points).clamp_(min=TINY)
+        along = kernels.row_products(blend.gradient, points) / self._squares
+        super().__init__(points, blend.settled(kernels.mix(blend, points, along)), split)
         if split.folded:
             self.matrices, self.rows = points.count * points.rows, split.folded
 
+    def norms(self) -> Tensor:
+        raise TypeError("A sign has no blocks to score.")
+
+    def move(self, indices: Tensor, step_sizes: Tensor) -> None:
+        raise TypeError("A sign has no blocks to draw.")
+
     def move_all(self, step_size: float) -> None:
-        order = torch.arange(self.rows, device=self.like.device).expand(self.matrices, -1)
-        self.move_cells(order, 1, 1.0, step_size)
+        self.move_cells(in_order(self.matrices, self.rows, self.like.device), 1, 1.0, step_size)
 
     def move_cells(
         self, order: Tensor, cells: int, weight: float | Tensor, step_size: float
     ) -> None:
-        kernels, points = backend(self.like), self.points
-        followed = self.settle().view(self.matrices, self.rows, -1)
+        kernels, points, squares = self.kernels, self.points, self._squares
+        followed = self.blend.gradient.tensor.view(self.matrices, self.rows, -1)
         signs = Matrices([kernels.sign_cells(followed, order, cells)], points.shape)
         # A sign is not quite tangent, so its tangent part is brought back to the matrix's norm.
-        sizes = kernels.frame_sizes(self.geometry, points, signs)
-        sizes = sizes if self.split.folded else matrix_sizes(sizes).expand_as(sizes)
-        lengths = (sizes * math.sqrt(points.columns)).clamp_(min=1e-30)
-        step = self.geometry, points, Blend(signs), lengths, step_size
-        kernels.move_rows(RowStep(*step, self.split.retraction))
+        along = kernels.row_products(signs, points) / squares
+        lengths = (kernels.row_products(signs, signs) - along * along * squares).clamp_(min=0)
+        typical = lengths if self.split.folded else lengths.mean(1, keepdim=True)
+        angles = ANGLES[self.split.retraction](
+            step_size * (lengths / typical.clamp(min=TINY)).sqrt_()
+        )
+        gain = angles.sin().mul_((squares / lengths.clamp(min=TINY)).sqrt_()).neg_()
+        keep = angles.cos() - gain * along
+        # This also takes out the drift of the norm.
+        norms = torch.where(squares > TINY, 1.0, angles.sin()) * squares.sqrt()
+        drift = (1 if points.radii is None else points.radii) / norms
+        drift = drift.where(angles > 0, 1.0)
+        kernels.combine(points, keep * drift, signs, gain * drift)

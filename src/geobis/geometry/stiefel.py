@@ -6,6 +6,7 @@ they overlap. Projected columns are the paper's Householder atoms.
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -15,7 +16,7 @@ from geobis.geometry.base import Blocks, Direction, Frame, Split
 from geobis.geometry.retractions import RETRACTIONS
 from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, Blend, precise, widen
+from geobis.kernels.operands import GENERATOR_CAP, SINGLE_PRECISION_NORM, precise, widen
 from geobis.kernels.signs import matrix_sign
 
 
@@ -45,21 +46,6 @@ def project_tangent(
     return torch.baddbmm(vectors, point, removed, alpha=-1, out=out)
 
 
-def project_momentum(point: Tensor, blend: Blend, horizontal: bool) -> Tensor:
-    """Settle the blend, project what it carries in place, and return what it follows."""
-    followed = blend.settle()
-    for matrices in blend.carried:
-        project_tangent(point, matrices.joined(), horizontal, out=matrices.joined())
-    return followed
-
-
-def followed_tangent(point: Tensor, blend: Blend, horizontal: bool) -> Tensor:
-    """The same, but return the tangent part of what is followed, in memory of its own."""
-    followed = project_momentum(point, blend, horizontal)
-    projected = any(followed.data_ptr() == each.like.data_ptr() for each in blend.carried)
-    return followed.clone() if projected else project_tangent(point, followed, horizontal)
-
-
 class StiefelFrame(Frame):
     """Tangents are held as they are."""
 
@@ -84,17 +70,28 @@ class _Projected(Blocks):
         self,
         points: Matrices,
         direction: Direction,
-        tangent: Tensor,
         split: Split,
+        tangent_of: Callable[[Tensor, Direction, Tensor], Tensor],
         horizontal: bool,
     ) -> None:
-        super().__init__(points, direction.blend, split)
+        """`tangent_of` takes the point, the direction and what it follows, to new memory."""
+        blend = direction.blend
+        super().__init__(
+            points, blend.settled(points.kernels.mix(blend)), split._replace(unread=False)
+        )
+        for matrices in blend.carried:
+            project_tangent(self.point, matrices.tensor, horizontal, out=matrices.tensor)
+        # The momentum itself may be what is followed, and is then projected already.
+        projected = self.blend.gradient in blend.carried and direction.scales is None
+        tangent = (
+            self.followed.clone() if projected else tangent_of(self.point, direction, self.followed)
+        )
         if direction.signed:
             # A sign is not quite tangent, so its projection is brought back to the point's norm.
             tangent = project_tangent(self.point, matrix_sign(tangent), horizontal)
             tangent /= frobenius_norms(tangent).clamp_(min=1e-30) / math.sqrt(points.columns)
-        elif direction.radii is not None:
-            tangent /= direction.radii[..., None]
+        elif points.radii is not None:
+            tangent /= points.radii[..., None]
         self.tangent, self.horizontal = tangent, horizontal
         self._size = frobenius_norms(tangent)
 
@@ -154,7 +151,8 @@ class _Projected(Blocks):
             point = 1.5 * point - 0.5 * point @ (point.mH @ point)
             tangent = project_tangent(point, widen(tangent), self.horizontal)
         step = tangent.mul_(-factors.to(tangent.real.dtype))
-        self.point.copy_(RETRACTIONS[self.split.retraction](point, step))
+        moved, radii = RETRACTIONS[self.split.retraction](point, step), self.points.radii
+        self.points.tensor.copy_(moved if radii is None else moved * radii[..., None])
 
 
 class Rows(_Projected):

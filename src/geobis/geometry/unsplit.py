@@ -2,8 +2,6 @@
 
 import math
 from abc import abstractmethod
-from functools import cached_property
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -11,11 +9,18 @@ from torch import Tensor
 from geobis.geometry.base import Blocks, Count, Direction, Frame, Geometry, Split
 from geobis.geometry.stiefel import frobenius_norms
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.reference import mix_tensors
 
 LARGEST_SLOPE = 1e30
-# A frame takes a factorisation, which a rule's look at the gradient shares with the move after it.
-_FRAMED: WeakKeyDictionary[Matrices, tuple[Matrices, Frame, Tensor]] = WeakKeyDictionary()
+
+
+class _Slope(Matrices):
+    """A gradient's coordinates, with their frame, whose factorisation the whole step shares."""
+
+    def __init__(self, frame: Frame, gradient: Tensor) -> None:
+        # A finite gradient may still overflow in the frame of a huge matrix.
+        slope = frame.coordinates(gradient).nan_to_num_().clamp_(-LARGEST_SLOPE, LARGEST_SLOPE)
+        super().__init__([slope.contiguous()], slope.shape)
+        self.frame = frame
 
 
 class Unsplit(Geometry):
@@ -27,14 +32,8 @@ class Unsplit(Geometry):
     def dimension(self, rows: int, columns: int) -> int:
         """Of one matrix's tangent space."""
 
-    def framed(self, points: Matrices, gradient: Matrices) -> tuple[Frame, Tensor]:
-        """The frame at these points, and the gradient's coordinates in it."""
-        if points not in _FRAMED or _FRAMED[points][0] is not gradient:
-            frame = self.frame(points.joined())
-            # A finite gradient may still overflow in the frame of a huge matrix.
-            slope = frame.coordinates(gradient.joined()).nan_to_num_()
-            _FRAMED[points] = gradient, frame, slope.clamp_(-LARGEST_SLOPE, LARGEST_SLOPE)
-        return _FRAMED[points][1:]
+    def operands(self, points: Matrices, gradient: Matrices) -> tuple[Matrices, Matrices]:
+        return points, _Slope(self.frame(points.tensor), gradient.read())
 
     def size_count(self, rows: int, columns: int) -> int:
         return 1
@@ -44,40 +43,30 @@ class Unsplit(Geometry):
         return sizes.to(tangent.dtype)
 
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
-        return self._sizes(self.frame(points.joined()).tangent(vectors.joined()))
+        return self._sizes(self.frame(points.tensor).tangent(vectors.tensor))
 
     def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
-        return self._sizes(self.framed(points, gradient)[1])
+        return self._sizes(gradient.tensor)
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
-        return Whole(self, points, direction, split)
+        return Whole(points, direction, split)
 
 
 class Whole(Blocks):
     """One block for each matrix."""
 
-    def __init__(
-        self, geometry: Unsplit, points: Matrices, direction: Direction, split: Split
-    ) -> None:
-        super().__init__(points, direction.blend, split)
-        self._frame, self._slope = geometry.framed(points, self.blend.gradient)
-        self._scales = direction.divisors(points, 1.0)[:, :1, None]
-        del _FRAMED[points]
-
-    @cached_property
-    def _followed(self) -> Tensor:
-        blend = self.blend
-        if blend.momentum is None:
-            return self._slope * blend.followed.gradient
-        momentum = blend.momentum.joined()
-        momentum.copy_(self._frame.tangent(momentum))
-        return mix_tensors(momentum, self._slope, blend.followed, blend.stored, None)
-
-    def settle(self) -> Tensor:
-        return self._followed
+    def __init__(self, points: Matrices, direction: Direction, split: Split) -> None:
+        blend, slope = direction.blend, direction.blend.gradient
+        assert isinstance(slope, _Slope)
+        self._frame, self._scales = slope.frame, direction.divisors(points, 1.0)[:, :1, None]
+        if blend.momentum is not None:
+            blend.momentum.tensor.copy_(self._frame.tangent(blend.momentum.tensor))
+        super().__init__(
+            points, blend.settled(points.kernels.mix(blend)), split._replace(unread=False)
+        )
 
     def norms(self) -> Tensor:
-        return (frobenius_norms(self._followed) / self._scales)[:, 0].to(self.like.dtype)
+        return (frobenius_norms(self.followed) / self._scales)[:, 0].to(self.like.dtype)
 
     def move_all(self, step_size: float) -> None:
         self._descend(torch.full_like(self._scales, step_size))
@@ -88,4 +77,4 @@ class Whole(Blocks):
         self._descend(each)
 
     def _descend(self, step_sizes: Tensor) -> None:
-        self.point.copy_(self._frame.descend(self._followed, step_sizes / self._scales))
+        self.points.tensor.copy_(self._frame.descend(self.followed, step_sizes / self._scales))

@@ -27,6 +27,7 @@ def working_type(dtype: torch.dtype) -> torch.dtype:
 def _select(device: torch.device, dtype: torch.dtype) -> "Backend":
     from geobis.kernels import reference
 
+    dtype = working_type(dtype)
     if device.type == "cpu" and dtype in (torch.float32, torch.float64):
         import numba
 
@@ -51,4 +52,4 @@ def _select(device: torch.device, dtype: torch.dtype) -> "Backend":
 
 def backend(tensor: Tensor) -> "Backend":
     """The kernels that suit this tensor's device and type."""
-    return _select(tensor.device, working_type(tensor.dtype))
+    return _select(tensor.device, tensor.dtype)

@@ -1,30 +1,32 @@
 """Holding Ctrl-C back until the weights and the global settings are whole again."""
 
-import signal
+import _signal  # type: ignore[import-not-found]
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
+from typing import Any
 
 
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Deliver a Ctrl-C when the block ends. A second one does not wait."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[FrameType | None] = []
+class uninterrupted:
+    """Deliver a Ctrl-C when the block ends. A second one does not wait.
 
-    def hold(number: int, frame: FrameType | None) -> None:
-        if held:
-            handler(number, frame)
-        held.append(frame)
+    The public `signal` wraps each handler in an enumeration, which takes a tenth of a small step.
+    """
 
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(signal.SIGINT, held[0])
+    def __enter__(self) -> None:
+        self._held: list[FrameType | None] = []
+        self._handler: Any = _signal.getsignal(_signal.SIGINT)
+        if callable(self._handler) and threading.current_thread() is threading.main_thread():
+            _signal.signal(_signal.SIGINT, self._hold)
+        else:
+            self._handler = None
+
+    def _hold(self, number: int, frame: FrameType | None) -> None:
+        if self._held:
+            self._handler(number, frame)
+        self._held.append(frame)
+
+    def __exit__(self, *_: object) -> None:
+        if self._handler is not None:
+            _signal.signal(_signal.SIGINT, self._handler)
+            if self._held:
+                self._handler(_signal.SIGINT, self._held[0])

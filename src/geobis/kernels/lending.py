@@ -72,13 +72,23 @@ def turn_cells(whole: CellStep, points: Matrices, blend: Blend, group: Any) -> N
         return order[:, [place for some in by_rank for place in some]].T, list(map(len, by_rank))
 
     # What is followed may be the user's gradient, or the momentum.
-    followed, scales = blend.settle().clone(), whole.scales.narrow(1, rank * rows, rows).clone()
-    turned = [matrices.joined() for matrices in (points, *blend.carried)]
-    lent, guests = traffic(1), traffic(-1)
+    followed, scales = (
+        points.kernels.mix(blend).read().clone(),
+        whole.scales.narrow(1, rank * rows, rows).clone(),
+    )
+    stacks = points, *blend.carried
+    turned, lent, guests = [matrices.read() for matrices in stacks], traffic(1), traffic(-1)
     _send([*turned, followed, scales[..., None]], lent, guests, group)
-    relative = (weights / whole.weight).to(scales.dtype)
+    relative, (points, *carried) = (
+        (weights / whole.weight).to(scales.dtype),
+        map(Matrices.of, turned),
+    )
     step = whole._replace(points=points, scales=scales, order=order, cells=cells)
-    blend = Blend(Matrices.of(followed), carried=blend.carried)
+    blend = Blend(Matrices.of(followed), carried=carried)
     # A sign has no size for a weight to restore.
-    points.turn(step._replace(blend=blend, seam=None if whole.signed else relative.mul))
+    points.kernels.turn_cells(
+        step._replace(blend=blend, seam=None if whole.signed else relative.mul)
+    )
     _send(turned, guests, lent, group)
+    for matrices, stack in zip(stacks, turned, strict=True):
+        matrices.write(stack)

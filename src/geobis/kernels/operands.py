@@ -1,13 +1,11 @@
 """What the kernels take: plain data, which says nothing of the optimizer that made it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from geobis.kernels import backend
 from geobis.kernels.matrices import Matrices
 
 # A generator's Frobenius norm is capped here. Past it even a float64 solve loses orthogonality.
@@ -20,38 +18,47 @@ LIMITED_DEVICES = ("mps",)
 
 
 class Mix(NamedTuple):
-    """The weights of the momentum and of the gradient in a sum: for all matrices, or for each."""
+    """The weights of the momentum and of the gradient in a sum: tensors, in a CUDA graph."""
 
-    momentum: float | Tensor
-    gradient: float | Tensor
+    momentum: Any
+    gradient: Any
+    #: If given, each matrix takes its own share of the weights above, and the rest of these.
+    other: "Mix | None" = None
+    shares: Tensor | None = None
+
+    def weights(self) -> tuple[Any, Any]:
+        """The two, as numbers or with one for each matrix."""
+        if self.other is None or self.shares is None:
+            return self[:2]
+        old, new = (
+            b + self.shares * (a - b) for a, b in zip(self[:2], self.other[:2], strict=True)
+        )
+        return old, new
 
 
 JUST_MOMENTUM, JUST_GRADIENT = Mix(1.0, 0.0), Mix(0.0, 1.0)
 
 
-@dataclass
-class Blend:
+class Blend(NamedTuple):
     """The step follows one mix of momentum and gradient, and another becomes the new momentum.
 
-    That update is pending, so that a kernel can do it while the rows are in cache.
+    The kernel that takes it does that update, while the rows are in cache. So it is taken once.
+    Its stacks are all stored alike: as the points are, transposed or not.
     """
 
     gradient: Matrices
     momentum: Matrices | None = None
     followed: Mix = JUST_GRADIENT
-    #: If this is `followed` itself, one array can hold both.
+    #: If this is `followed` itself, one array can hold both. Any shares are those of `followed`.
     stored: Mix = JUST_MOMENTUM
     #: What moves along with the points, after the update: the momentum, as a rule.
     carried: Sequence[Matrices] = ()
     #: If this flag on the device is given and false, nothing may be written.
     healthy: Tensor | None = None
 
-    def settle(self) -> Tensor:
-        """Do the update if it is still pending, and return what the step follows. Only read it."""
-        if self.momentum is not None or self.followed is not JUST_GRADIENT:
-            self.gradient = Matrices.of(backend(self.gradient.like).mix(self))
-            self.momentum, self.followed = None, JUST_GRADIENT
-        return self.gradient.joined()
+    def settled(self, followed: Matrices) -> "Blend":
+        """What is left to do once `Backend.mix` has given this."""
+        return Blend(followed, carried=self.carried, healthy=self.healthy)
 
 
 #: Where shards meet. It takes some sums over a shard's entries, and returns those to go on with.
@@ -62,7 +69,8 @@ class CellStep(NamedTuple):
     """One turn of every cell of rows, in place: X ← RX, and the same for all that is carried.
 
     R is the retraction of −step_size·weight·Ω, with Ω_ij = (F_i·X_j − X_i·F_j) / hypot(s_i, s_j)
-    for what the blend follows, F, and the row scales s. If `signed`, Ω's sign stands for Ω.
+    for what the blend follows, F, and the row scales s. If `signed`, Ω's sign stands for Ω. X is
+    what the points hold, whatever their radii.
     """
 
     points: Matrices
@@ -78,11 +86,6 @@ class CellStep(NamedTuple):
     signed: bool = False
     #: It takes the products F_i·X_j, of shape (count, cells, cell_size, cell_size).
     seam: Seam | None = None
-
-    @property
-    def operands(self) -> list[Matrices | None]:
-        """The gradient, the momentum if there is one, and then all that turns."""
-        return [self.blend.gradient, self.blend.momentum, self.points, *self.blend.carried]
 
     @property
     def cell_size(self) -> int:
@@ -115,6 +118,7 @@ class RowStep(NamedTuple):
     """One step of every row, in place, along the tangent part of what is followed, over its scale.
 
     The blend's gradient is Euclidean, and is put in the frame first. The momentum is kept tangent.
+    Both are those of the points, whose multiples the table holds if it has radii.
     """
 
     space: RowSpace

@@ -1,6 +1,6 @@
 """Numbering the pairs of d rows, in the order of `torch.triu_indices(d, d, 1)`."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
@@ -42,6 +42,13 @@ def round_robin(rows: int, device: torch.device) -> Tensor:
     # The centre of a round meets the last row. With an odd count that row is a dummy.
     partner = torch.where(reach == 0, rows - 1, (centre - reach) % rounds)
     return pair_index((centre + reach) % rounds, partner, rows)
+
+
+# A CUDA graph keeps these addresses, so nothing is evicted.
+@cache
+def in_order(count: int, rows: int, device: torch.device) -> Tensor:
+    """The order of a single cell, for each matrix. Only read it."""
+    return torch.arange(rows, device=device).expand(count, -1)
 
 
 def cell_slots(rows: int, cells: int, device: torch.device) -> tuple[Tensor, Tensor]:

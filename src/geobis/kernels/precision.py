@@ -1,8 +1,6 @@
 """Turning off the shortcuts that spoil orthogonality: autocast, and TF32 or bfloat16 products."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
@@ -25,7 +23,8 @@ def _device_types() -> list[str]:
 
 
 def _products_are_lowered() -> bool:
-    return any(settings.fp32_precision not in ("none", "ieee") for settings in _PRODUCTS)
+    read = torch._C._get_fp32_precision_getter
+    return not {read("cuda", "matmul"), read("mkldnn", "matmul")} <= {"none", "ieee"}
 
 
 def is_lowered() -> bool:
@@ -34,8 +33,6 @@ def is_lowered() -> bool:
 
 
 def _raise_precision() -> None:
-    if not _products_are_lowered():
-        return
     precisions = [settings.fp32_precision for settings in _PRODUCTS]
     for settings in _PRODUCTS:
         settings.fp32_precision = "ieee"
@@ -54,20 +51,41 @@ def _restore_precision() -> None:
             settings.fp32_precision = precision
 
 
-@contextmanager
-def full_precision() -> Iterator[None]:
+class full_precision(uninterrupted):
     """Run float32 operations in float32, and to their end."""
-    global _holders
-    with uninterrupted(), ExitStack() as casts:
+
+    _gradients = True
+
+    def __enter__(self) -> None:
+        global _holders
+        super().__enter__()
+        self._recorded = torch.is_grad_enabled()
+        self._modes: list[Any] = []
         for kind in filter(torch.is_autocast_enabled, _device_types()):
-            casts.enter_context(torch.autocast(kind, enabled=False))
+            self._modes.append(torch.autocast(kind, enabled=False))
+        if not self._gradients and torch.is_inference_mode_enabled():
+            self._modes.append(torch.inference_mode(False))
+        for mode in self._modes:
+            mode.__enter__()
+        torch._C._set_grad_enabled(self._recorded and self._gradients)
         with _lock:
             _holders += 1
-            _raise_precision()
-        try:
-            yield
-        finally:
-            with _lock:
-                _holders -= 1
-                while _lowered and not _holders:
-                    _restore_precision()
+            if _products_are_lowered():
+                _raise_precision()
+
+    def __exit__(self, *_: object) -> None:
+        global _holders
+        with _lock:
+            _holders -= 1
+            while _lowered and not _holders:
+                _restore_precision()
+        for mode in reversed(self._modes):
+            mode.__exit__(None, None, None)
+        torch._C._set_grad_enabled(self._recorded)
+        super().__exit__()
+
+
+class stepping(full_precision):
+    """The same with no autograd, and outside inference mode, which would spoil new state."""
+
+    _gradients = False

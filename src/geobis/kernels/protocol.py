@@ -21,7 +21,7 @@ class Backend(Protocol):
     ASYNCHRONOUS: bool
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The largest magnitude in each of any tensors. Not finite where the tensor is not."""
+        """The largest magnitude in each of some plain, like tensors. Not finite where it is not."""
 
     def row_sizes(self, matrices: Tensor) -> Tensor:
         """The root mean square of each row, without overflow."""
@@ -29,13 +29,18 @@ class Backend(Protocol):
     def row_products(self, left: Matrices, right: Matrices) -> Tensor:
         """The real inner product of each row with its fellow, in the device's widest type."""
 
-    def divide_rows(self, sources: Matrices, divisors: Tensor) -> Tensor:
-        """The sources over a number for each row or matrix, in new memory."""
-
-    def scale_rows(
-        self, sources: Matrices, factors: Tensor, targets: Matrices, healthy: Tensor | None = None
+    def combine(
+        self,
+        targets: Matrices,
+        keep: Tensor,
+        sources: Matrices | None = None,
+        gain: Tensor | None = None,
+        healthy: Tensor | None = None,
     ) -> None:
-        """Write the sources times a factor for each row or matrix, unless `healthy` is false."""
+        """targets ← keep·targets + gain·sources, with a number for each row or matrix.
+
+        If the flag `healthy` is false, `keep` counts as 1.
+        """
 
     def transpose(self, sources: Matrices, targets: Matrices) -> None:
         """Write each source, transposed, to its target."""
@@ -46,8 +51,14 @@ class Backend(Protocol):
         Returns some flags for each matrix, of which one at least is set if it has changed.
         """
 
-    def mix(self, blend: Blend) -> Tensor:
-        """Update the momentum in place, and return what is followed, which may be the momentum."""
+    def mix(
+        self, blend: Blend, points: Matrices | None = None, along: Tensor | None = None
+    ) -> Matrices:
+        """Update the momentum in place, and return what is followed, which may be an operand.
+
+        With `points`, each row or matrix of the gradient first loses `along` times theirs, and the
+        result is in new memory.
+        """
 
     def probe_generators(
         self,

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from torch import Tensor
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import (
     GENERATOR_CAP,
+    JUST_GRADIENT,
     LARGEST_SMALL_CELL,
     SINGLE_PRECISION_NORM,
     Blend,
@@ -72,25 +74,28 @@ def row_sizes(matrices: Tensor) -> Tensor:
 
 
 def row_products(left: Matrices, right: Matrices) -> Tensor:
-    pairs = _chunks(left.joined(), right.joined())
+    pairs = _chunks(left.read(), right.read())
     return torch.cat(
         [torch.linalg.vecdot(widen(one), widen(other)).real for one, other in pairs], 1
     )
 
 
-def divide_rows(sources: Matrices, divisors: Tensor) -> Tensor:
-    return sources.joined() / divisors[..., None]
-
-
-def scale_rows(
-    sources: Matrices, factors: Tensor, targets: Matrices, healthy: Tensor | None = None
+def combine(
+    targets: Matrices,
+    keep: Tensor,
+    sources: Matrices | None = None,
+    gain: Tensor | None = None,
+    healthy: Tensor | None = None,
 ) -> None:
-    scaled = sources.joined() * factors[..., None]
-    targets.assign(scaled if healthy is None else gated(healthy, scaled, targets.joined()))
+    stack, real = targets.read(), targets.like.dtype.to_real()
+    stack *= gated(healthy, keep, 1.0)[..., None].to(real)
+    if sources is not None and gain is not None:
+        stack.addcmul_(sources.read(), gain[..., None].to(real))
+    targets.write(stack)
 
 
 def transpose(sources: Matrices, targets: Matrices) -> None:
-    targets.assign(sources.joined().mT)
+    torch._foreach_copy_(targets.stacks(), sources.read().mT.chunk(len(targets.parts)))
 
 
 def adopt(masters: Matrices, halves: Matrices) -> Tensor:
@@ -112,7 +117,7 @@ def mix_tensors(
     """`mix`, for tensors of any one shape."""
 
     def mixed(weights: Mix, out: Tensor | None = None) -> Tensor:
-        old, new = map(_by_matrix, weights)
+        old, new = map(_by_matrix, weights.weights())
         total = torch.mul(momentum, old, out=out)
         return (
             total.add_(gradient * new)
@@ -127,12 +132,21 @@ def mix_tensors(
     return gated(healthy, result, momentum)
 
 
-def mix(blend: Blend) -> Tensor:
-    gradient = blend.gradient.joined()
+def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = None) -> Matrices:
+    stack = blend.gradient
+    if blend.momentum is None and blend.followed is JUST_GRADIENT and points is None:
+        return stack
+    gradient = stack.stored.read()
+    if points is not None and along is not None:
+        gradient = gradient.addcmul(points.read(), along[..., None].to(gradient.dtype), value=-1)
     if blend.momentum is None:
-        return gradient * _by_matrix(blend.followed.gradient)
-    weights = blend.followed, blend.stored
-    return mix_tensors(blend.momentum.joined(), gradient, *weights, blend.healthy)
+        followed = gradient * _by_matrix(blend.followed.weights()[1])
+    else:
+        momentum, weights = blend.momentum.stored.read(), (blend.followed, blend.stored)
+        followed = mix_tensors(momentum, gradient, *weights, blend.healthy)
+        blend.momentum.stored.write(momentum)
+        followed = followed.clone() if points and followed is momentum else followed
+    return Matrices([followed], stack.shape, stack.transposed)
 
 
 def probe_generators(
@@ -142,7 +156,7 @@ def probe_generators(
     over_rows: Seam | None = None,
     over_columns: Seam | None = None,
 ) -> Tensor:
-    point, vector = points.joined(), vectors.joined()
+    point, vector = points.read(), vectors.read()
     columns = probes.T.to(point.dtype)
     sums = torch.stack([point.mH @ columns, vector.mH @ columns])
     sums = over_rows(sums) if over_rows else sums
@@ -241,12 +255,12 @@ def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
 
 
 def turn_cells(step: CellStep) -> None:
-    cells, followed = _Cells(step.order, step.cells, bool(step.seam)), step.blend.settle()
-    products = cells.take_padded(followed) @ cells.take_padded(step.points.joined()).mH
+    cells, followed = _Cells(step.order, step.cells, bool(step.seam)), mix(step.blend).read()
+    products = cells.take_padded(followed) @ cells.take_padded(step.points.read()).mH
     increments = _solve_cells(products, cells.take(step.scales), step)
     for matrices in (step.points, *step.blend.carried):
-        stack = matrices.joined()
-        cells.add(stack, increments @ cells.take_padded(stack))
+        cells.add(stack := matrices.read(), increments @ cells.take_padded(stack))
+        matrices.write(stack)
 
 
 def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
@@ -264,34 +278,39 @@ def _chunks(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
-    chunks = _chunks(points.joined(), gradient.joined())
+    chunks = _chunks(points.points(), gradient.read())
     return torch.cat([row_sizes(space.in_frame(*chunk)) for chunk in chunks], 1)
 
 
-def _mixed_in_frame(
-    space: RowSpace, blend: Blend, point: Tensor, gradient: Tensor, momentum: Tensor
-) -> Tensor:
-    followed = space.in_frame(point, gradient)
-    if blend.momentum is None:
-        return followed * _by_matrix(blend.followed.gradient)
-    momentum.copy_(space.tangent(point, momentum))
-    return mix_tensors(momentum, followed, blend.followed, blend.stored, None)
-
-
-def _tables(points: Matrices, blend: Blend) -> Iterator[Tensor]:
-    return (each.joined() for each in (points, blend.gradient, blend.momentum or points))
-
-
 def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
-    chunks = _chunks(*_tables(points, blend))
-    return torch.cat([_mixed_in_frame(space, blend, *chunk) for chunk in chunks], 1)
+    followed, momenta = points.like.new_empty(points.shape), (blend.momentum or points).read()
+    for point, gradient, momentum, target in _chunks(
+        points.points(), blend.gradient.read(), momenta, followed
+    ):
+        slope = space.in_frame(point, gradient)
+        if blend.momentum is None:
+            target.copy_(slope * _by_matrix(blend.followed.weights()[1]))
+        else:
+            momentum.copy_(space.tangent(point, momentum))
+            target.copy_(mix_tensors(momentum, slope, blend.followed, blend.stored, None))
+    if blend.momentum is not None:
+        blend.momentum.write(momenta)
+    return followed
+
+
+def descend_rows(space: RowSpace, rows: Tensor, radii: Tensor, *step: Any) -> Tensor:
+    """`RowSpace.descend`, for rows that are multiples of points. One that stays keeps its bits."""
+    arrived = space.descend(points := rows / radii[..., None], *step)
+    return rows.where(arrived == points, arrived * radii[..., None])
 
 
 def move_rows(step: RowStep) -> None:
-    space, points, blend = step[:3]
-    for point, *others, scales in _chunks(*_tables(points, blend), step.scales[..., None]):
-        followed = _mixed_in_frame(space, blend, point, *others)
-        point.copy_(space.descend(point, followed / scales, step.step_size, step.retraction))
+    space, points, blend, scales = step[:4]
+    table, followed = points.read(), mix_in_frame(space, points, blend).div_(scales[..., None])
+    radii = torch.ones_like(scales) * (1 if points.radii is None else points.radii)
+    for rows, own, tangent in _chunks(table, radii, followed):
+        rows.copy_(descend_rows(space, rows, own, tangent, step.step_size, step.retraction))
+    points.write(table)
 
 
 def fill(scores: Tensor, level: Tensor, floor: Tensor) -> Tensor:

@@ -1,7 +1,8 @@
-"""Like parameters as the step sees them: stacks of matrices, however each weight is stored.
+"""Like parameters as a rule sees them: stacks of matrices, however each weight is stored.
 
-The stacks are the weights' own memory, until some code needs them as copies, which `store`
-writes back. A table with a sparse gradient is cut down to the rows that it touches.
+The default steps take the weights' own memory. For the others each stack is one tensor, which may
+be a copy that `store` writes back. A table with a sparse gradient is cut down to the rows that it
+touches.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,16 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geobis.designs.stream import Stream
+from geobis.designs.base import Allowance
+from geobis.designs.catalogue import DESIGNS
 from geobis.geometry.base import Blocks, Direction
-from geobis.geometry.layout import Layout, local_part
-from geobis.kernels import backend
-from geobis.kernels.matrices import Matrices
+from geobis.geometry.layout import local_part
+from geobis.kernels import HALF_TYPES, working_type
+from geobis.kernels.matrices import Matrices, is_plain
 from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, gated, widen
 from geobis.kernels.shards import Shards
+from geobis.optim.binding.checks import Checked
+from geobis.optim.binding.members import SLOTS, State
+from geobis.optim.binding.passes import Pass
 from geobis.optim.guard import LARGEST_GRADIENT, Clearance
 from geobis.optim.masters import round_masters
-from geobis.optim.plan.passes import Ready, State
 
 # The weight of the past in the proxy scores.
 PROXY_SMOOTHING = 0.9
@@ -30,106 +34,180 @@ LONGEST_GAIN_STEP = 0.5
 RADIUS_BOUNDS = 1e-15, 1e15
 
 
-class Batch:
-    """One pass over parameters that agree in shape, type, device, plan and step count.
-
-    If the clearance has a flag, the gradients may be bad, and each write is gated by it. With a
-    process `group`, the stacks are shards.
-    """
+class Stage:
+    """One pass over a lot, as far as it is the same at every step."""
 
     def __init__(
         self,
-        members: Sequence[Ready],
-        index: int,
+        each: Pass,
+        members: Sequence[Checked],
+        options: Mapping[str, Any],
+        rule: Any,
+        group: Any,
+        stacks: dict[str, Tensor],
+    ) -> None:
+        self.this_pass, self.members, self.options, self.group = each, members, options, group
+        self.parameters, first = [member.parameter for member in members], members[0].parameter
+        self.slots, self.stacks = members[0].member.slots, stacks
+        self.was_reset = False
+        self.keys = {name: each.key(name, s.per_side) for name, s in (SLOTS | rule.slots).items()}
+        #: Of the random draws.
+        self.names = [(options["seed"], m.position, 2 * each.part + each.side) for m in members]
+        self.has_gain = bool(options.get("gain")) and each.last
+        #: Of what this process steps.
+        self.layout = layout = each.layout._replace(
+            rows=each.layout.rows // (group.size() if group else 1)
+        )
+        self.shape = len(members) * layout.count, *layout.oriented[1:]
+        self.form = self.shape, layout.transposed
+        unread = DESIGNS[each.plan.design].batched and not options["statistics"]
+        self.split = each.plan.split._replace(folded=layout.folded, unread=unread)
+        #: The design and what it may spend, unless that depends on the blocks.
+        design, fixed = each.plan.design, Allowance(0, cell_size=each.plan.cell_size)
+        self.allowance = (
+            (design, fixed) if design == "dense" or DESIGNS[design].partitions else None
+        )
+        table = each.geometry.rowwise and not layout.transposed
+        #: Its kernels take several tensors at once, and transposed ones as they are.
+        self.as_stored = unread and (each.takes_shards(rule) or (table and not first.is_complex()))
+        #: A sparse gradient's rows are the table's.
+        self.by_rows = table and first.shape == (layout.rows, layout.columns)
+        #: For each operand, whether the tensors' memory is just their entries.
+        self.plain: dict[str, bool] = {}
+        #: The operands that are taken as they are, with nothing to do before or after.
+        self.direct: set[str] = set()
+        self.regular = all(member.regular for member in members)
+        self.real: dict[str, Any] = {
+            "dtype": working_type(first.dtype).to_real(),
+            "device": first.device,
+        }
+        radius = each.constraint.radius
+        self.radii = (
+            None if radius in (None, 1) else torch.full((self.shape[0], 1), radius, **self.real)
+        )
+
+    def stack(self, key: str, states: Sequence[State]) -> Tensor:
+        """All the members' numbers in one tensor, of which their states then hold views."""
+        (slot, shape), count = self.slots[key], len(states)
+        held = [s[key] if key in s else torch.full(shape, slot.start, **self.real) for s in states]
+        # They stay where they are if they can, since a CUDA graph may hold their addresses.
+        stack = held[0] if count == 1 else held[0]._base
+        views = [] if stack is None or len(stack) != count * shape[0] else stack.chunk(count)
+        if stack is None or not views or not all(map(Tensor.is_set_to, held, views)):
+            views = (stack := torch.cat(held)).chunk(count)
+        for state, view in zip(states, views if count > 1 else [stack], strict=True):
+            state[key] = view
+        self.stacks[key] = stack
+        return stack
+
+
+class Batch:
+    """A stage at one step. If the clearance has a flag, each write is gated by it."""
+
+    def __init__(
+        self,
+        stage: Stage,
         states: Sequence[State],
         gradients: Sequence[Tensor],
-        options: Mapping[str, Any],
+        lr: Any,
         clearance: Clearance,
-        group: Any = None,
     ) -> None:
-        self.members, self.states, self.options = members, states, options
-        self.healthy, self._group = clearance.healthy, group
-        self.this_pass = this_pass = members[0].passes[index]
-        self.geometry, self.plan = this_pass.geometry, this_pass.plan
-        #: An int, or inside a CUDA graph a tensor.
-        self.step: Any = states[0]["step"]
+        self.stage, self.states, self.options = stage, states, stage.options
+        self.this_pass = each = stage.this_pass
+        self.geometry, self.plan, self.healthy = each.geometry, each.plan, clearance.healthy
+        #: A float and an int, or inside a CUDA graph tensors.
+        self.lr, self.step = lr, states[0]["step"]
         if clearance.elapsed is not None:
             self.step = clearance.elapsed + self.step
-        #: For each stack that is written back: its tensors, all their rows, and those in the step.
-        self._opened: dict[str, tuple[Sequence[Tensor], Matrices, Matrices]] = {}
+        self.moves = isinstance(lr, Tensor) or lr > 0
+        #: The stacks and the numbers that were asked for, and how to store those that are copies.
+        self._opened: dict[str, Any] = {}
+        self._copies: dict[str, tuple[Any, ...]] = {}
         self._touched: Tensor | None = None
+        self._growth: Tensor | None = None
 
-        layout, first = this_pass.layout, gradients[0]
-        table = self.geometry.rowwise and first.shape == (layout.rows, layout.columns)
-        if table and first.is_sparse and first.sparse_dim() == 1 and not layout.transposed:
+        if not stage.regular:
+            stage.plain.pop("gradient", None)
+        if "gradient" in stage.direct:
+            gradient = Matrices(gradients, *stage.form)
+        elif (first := gradients[0]).is_sparse and stage.by_rows and first.sparse_dim() == 1:
             self._touched, values = first.indices()[0], first.values()
-            self.gradient = layout._replace(rows=len(values)).gather([values])
-        elif this_pass.last:
-            self.gradient = self._gather([first.to_dense()] if first.is_sparse else gradients)
+            gradient = Matrices.of(stage.layout._replace(rows=len(values)).read(values))
         else:
-            self.gradient = self._open("gradient", gradients)
-        weights = [s.get("master", m.parameter) for m, s in zip(members, states, strict=True)]
-        self.points = self._open("weight", weights)
-        #: The weights are these multiples of the points. None for 1.
-        self.radii: Tensor | None = None
-        self.has_gain = bool(options.get("gain")) and this_pass.last
-        if this_pass.constraint.radius != 1:
-            self._take_out_radii(this_pass.constraint.radius)
+            gradient = self._open("gradient", [first.to_dense()] if first.is_sparse else gradients)
+            if each.last:
+                self._copies.clear()
+        masters = [state["master"] for state in states] if "master" in states[0] else None
+        weights, direct = masters or stage.parameters, "weight" in stage.direct
+        points = Matrices(weights, *stage.form) if direct else self._open("weight", weights)
+        if each.constraint.radius != 1:
+            points = points.at(self._measured_radii(points) if stage.radii is None else stage.radii)
+        self.points, self.gradient = self.geometry.operands(points, gradient)
+        #: The steps that the moments have seen. After a reset of some rows, a number for each.
+        self.ages = self.step
+        if stage.was_reset:
+            self.ages = self.step - widen(self.numbers("reset_step"))
 
-    def _take_out_radii(self, radius: float | None) -> None:
-        weights, like = self.points, self.points.like
-        if radius is not None:
-            radii = like.new_full((weights.count, 1), radius, dtype=like.dtype.to_real())
-        else:
-            radii = self.geometry.radii(weights)
-            if not self.options.get("gain"):
-                # Measured anew at each step, a radius would drift with the rounding.
-                first = self.read(key := self.this_pass.part_key("radius"), 0.0)
-                radii = torch.where((radii - first).abs() < RADIUS_TOLERANCE * first, first, radii)
-                self.write(key, radii)
-        # A rounded reciprocal would shrink or grow the weight a little at every step.
-        self.radii, self.points = radii, weights.over(radii)
-
-    def _local(self, tensors: Sequence[Tensor]) -> tuple[Layout, Sequence[Tensor]]:
-        """The layout and the tensors that this process steps."""
-        layout = self.this_pass.layout
-        if self._group is None:
-            return layout, tensors
-        rows = layout.rows // self._group.size()
-        return layout._replace(rows=rows), [local_part(tensor) for tensor in tensors]
-
-    def _gather(self, tensors: Sequence[Tensor]) -> Matrices:
-        layout, tensors = self._local(tensors)
-        stack = layout.gather(tensors)
-        return stack if self._group is None else Shards(stack, self._group, not layout.transposed)
+    def _measured_radii(self, weights: Matrices) -> Tensor:
+        radii = self.geometry.radii(weights)
+        if self.options.get("gain"):
+            return radii
+        # Measured anew at each step, a radius would drift with the rounding.
+        first = self.numbers("radius")
+        return first.copy_(first.where((radii - first).abs_() < RADIUS_TOLERANCE * first, radii))
 
     def _open(self, name: str, tensors: Sequence[Tensor]) -> Matrices:
-        whole = self._gather(tensors)
-        part = whole if self._touched is None else Matrices.of(self._rows_of(whole.joined()))
-        self._opened[name] = tensors, whole, part
-        return part
+        stage, layout = self.stage, self.stage.layout
+        if stage.group is not None:
+            tensors = list(map(local_part, tensors))
+        if (plain := stage.plain.get(name)) is None:
+            dtype = tensors[0].dtype
+            fits = not layout.part and not (self.geometry.rowwise and dtype in HALF_TYPES)
+            plain = stage.plain[name] = fits and all(is_plain(each, dtype) for each in tensors)
+        if plain:
+            stored = used = Matrices(tensors, stage.shape, layout.transposed)
+        else:
+            turned = stage.as_stored and layout.transposed
+            layout = layout._replace(transposed=False) if turned else layout
+            stored = used = Matrices([layout.read(each) for each in tensors], stage.shape, turned)
+        whole = None
+        if self._touched is not None:
+            # Only along the first axis does PyTorch copy whole rows at once.
+            used = Matrices.of((whole := stored.read())[0].index_select(0, self._touched)[None])
+        elif not stage.as_stored and not stored.is_tensor:
+            used = Matrices.of(whole := stored.read())
+        if used is not stored or not plain:
+            self._copies[name] = None if plain else (layout, tensors), stored, whole, used
+        elif stage.regular and stage.group is None:
+            stage.direct.add(name)
+        return (
+            used if stage.group is None else Shards(used, stage.group, not stage.layout.transposed)
+        )
 
-    def _rows_of(self, table: Tensor) -> Tensor:
-        """The touched rows. Only along the first axis does PyTorch copy whole rows at once."""
-        assert self._touched is not None
-        return table[0].index_select(0, self._touched)[None]
+    def matrices(self, name: str) -> Matrices:
+        """A state of the weight's shape, to be changed in place."""
+        if name not in self._opened:
+            tensors = []
+            for parameter, state in zip(self.stage.parameters, self.states, strict=True):
+                if name not in state:
+                    start = self.stage.slots[name][0].start
+                    state[name] = self.this_pass.for_state(parameter).fill_(start)
+                tensors.append(state[name])
+            direct = name in self.stage.direct
+            self._opened[name] = (
+                Matrices(tensors, *self.stage.form) if direct else self._open(name, tensors)
+            )
+        return self._opened[name]
 
-    def _put_rows(self, table: Tensor, rows: Tensor) -> None:
-        assert self._touched is not None
-        table[0].index_copy_(0, self._touched, rows[0])
-
-    @property
-    def momentum(self) -> Matrices:
-        """The stored momentum, which starts at zero."""
-        if "momentum" not in self._opened:
-            for member, state in zip(self.members, self.states, strict=True):
-                if "momentum" not in state:
-                    state["momentum"] = self.this_pass.for_state(member.parameter)
-                elif self.this_pass.turns_small_cells:
-                    # A loaded one may be stored transposed.
-                    state["momentum"] = state["momentum"].contiguous()
-            self._open("momentum", [state["momentum"] for state in self.states])
-        return self._opened["momentum"][2]
+    def numbers(self, name: str) -> Tensor:
+        """Any other state, for all the matrices, to be changed in place."""
+        if name not in self._opened:
+            stage, key = self.stage, self.stage.keys[name]
+            held = stage.stacks[key] if key in stage.stacks else stage.stack(key, self.states)
+            if self._touched is not None:
+                held = held.index_select(1, self._touched)
+            self._opened[name] = held if self.healthy is None else held.clone()
+        return self._opened[name]
 
     def gradient_sizes(self) -> Tensor:
         """The size of a gradient's entry, by its tangent part: for each row, or for each matrix."""
@@ -139,47 +217,26 @@ class Batch:
         """The same for the momentum, or for a mix that holds it."""
         return self.geometry.tangent_sizes(self.points, vectors, self.step)
 
+    @property
+    def radii(self) -> Tensor:
+        """Those of weights that have a gain."""
+        assert self.points.radii is not None
+        return self.points.radii
+
     def gain_slopes(self) -> Tensor:
         """The loss's derivative by the logarithm of each point's radius."""
-        assert self.radii is not None
-        slopes = self.geometry.products(self.gradient, self.points) * self.radii
+        slopes = self.geometry.products(self.gradient, self.points)
         return slopes.clamp_(-LARGEST_GRADIENT, LARGEST_GRADIENT).to(self.radii.dtype)
 
     def grow(self, logarithms: Tensor) -> None:
-        """Add these to the logarithms of the radii."""
-        assert self.radii is not None
+        """Add these to the logarithms of the radii, once the points have moved."""
         factors = logarithms.clamp(-LONGEST_GAIN_STEP, LONGEST_GAIN_STEP).exp_()
-        self.radii = (self.radii * factors).clamp_(*RADIUS_BOUNDS)
-
-    def ages(self) -> int | Tensor:
-        """The steps that the moments have seen. After a reset of some rows, a number for each."""
-        key = self.this_pass.part_key("reset_step")
-        if not any(key in state for state in self.states):
-            return self.step
-        return self.step - widen(self.read(key, 0.0))
-
-    def read(self, key: str, start: float) -> Tensor:
-        """A copy of a state with a number for each matrix or row, which begins at `start`."""
-        for state in self.states:
-            if key not in state:
-                like, shape = self.points.like, self.members[0].state_shapes[key]
-                state[key] = like.new_full(shape, start, dtype=like.dtype.to_real())
-        held = [state[key] for state in self.states]
-        return torch.cat(held) if self._touched is None else self._rows_of(held[0])
-
-    def write(self, key: str, values: Tensor) -> None:
-        """Replace what `read` gave."""
-        held = [state[key] for state in self.states]
-        if self._touched is not None:
-            self._put_rows(held[0], values)
-            return
-        if self.healthy is not None:
-            values = gated(self.healthy, values, torch.cat(held))
-        torch.split_with_sizes_copy(values, [held[0].shape[0]] * len(held), out=held)
+        least, most = (bound / self.radii for bound in RADIUS_BOUNDS)
+        self._growth = factors.clamp_(least.clamp_(max=1), most.clamp_(min=1))
 
     def blend(self, followed: Mix, stored: Mix | None) -> Blend:
         """These mixes of momentum and gradient. With none to store, there is no momentum."""
-        momentum = None if stored is None else self.momentum
+        momentum = None if stored is None else self.matrices("momentum")
         carried = [] if momentum is None else [momentum]
         if not self.this_pass.last:
             # The last pass updates the momentum. It needs the gradient at the point it starts from.
@@ -190,41 +247,48 @@ class Batch:
     def blocks(self, direction: Direction) -> Blocks:
         """The direction's tangent blocks."""
         if self.plan.proxy:
-            key, followed = self.this_pass.key("proxy_sizes"), direction.blend.settle()
+            followed = self.points.kernels.mix(direction.blend)
             # Only the ratios of scores matter, so the average needs no correction for its start.
-            fresh = backend(followed).row_sizes(followed)
-            self.write(key, self.read(key, 0.0).lerp(fresh, 1 - PROXY_SMOOTHING))
-            direction = direction._replace(proxy_sizes=self.read(key, 0.0))
-        split = self.plan.split._replace(folded=self.this_pass.layout.folded)
-        return self.geometry.blocks(self.points, direction._replace(radii=self.radii), split)
+            fresh = followed.kernels.row_sizes(followed.tensor)
+            sizes = self.numbers("proxy_sizes").lerp_(fresh, 1 - PROXY_SMOOTHING)
+            direction = direction._replace(
+                blend=direction.blend.settled(followed), proxy_sizes=sizes
+            )
+        split = self.stage.split if self.moves else self.stage.split._replace(unread=False)
+        return self.geometry.blocks(self.points, direction, split)
 
-    def stream(self) -> Stream:
-        """The random numbers of this pass."""
-        seed, index = self.options["seed"], 2 * self.this_pass.part + self.this_pass.side
-        step, turn = (0, self.step) if isinstance(self.step, Tensor) else (self.step, None)
-        return Stream(*((seed, each.position, index, step) for each in self.members), turn=turn)
-
-    def store(self, moved: bool) -> None:
+    def store(self) -> None:
         """Write back the state and, if they moved, the points, now and then freed of drift."""
+        points, interval, touched = self.points, self.plan.correction_interval, self._touched
+        if not self.moves:
+            self._copies.pop("weight", None)
         # A CUDA graph cannot branch, and so never corrects.
-        interval = 0 if isinstance(self.step, Tensor) else self.plan.correction_interval
-        if not moved:
-            del self._opened["weight"]
-        elif interval and self.step % interval == 0:
-            self.points.correct(self.geometry.correct, self.healthy)
-        if moved and self.radii is not None:
-            self._opened["weight"][2].assign_scaled(self.points, self.radii, self.healthy)
-        for tensors, whole, part in self._opened.values():
-            if part is not whole:
-                self._put_rows(whole.joined(), part.joined())
-            layout, tensors = self._local(tensors)
-            layout.scatter(tensors, whole.local if isinstance(whole, Shards) else whole)
-        if moved:
-            parameters = [member.parameter for member in self.members]
+        elif interval and not isinstance(self.step, Tensor) and self.step % interval == 0:
+            if points.radii is not None:
+                points.scale(1 / points.radii, self.healthy)
+            points.correct(self.geometry.correct, self.healthy)
+            if points.radii is not None:
+                points.scale(points.radii, self.healthy)
+        if self.moves and self._growth is not None:
+            points.scale(self._growth, self.healthy)
+        for source, stored, whole, used in self._copies.values():
+            if touched is not None:
+                whole[0].index_copy_(0, touched, used.parts[0][0])
+            if whole is not None:
+                stored.write(whole)
+            for tensor, part in zip(source[1], stored.parts, strict=True) if source else ():
+                source[0].write(tensor, part)
+        for name, values in (
+            self._opened.items() if touched is not None or self.healthy is not None else ()
+        ):
+            if isinstance(values, Tensor):
+                held = self.stage.stacks[self.stage.keys[name]]
+                if touched is None:
+                    held.copy_(gated(self.healthy, values, held))
+                else:
+                    held.index_copy_(1, touched, values)
+        if self.moves:
             if "master" in self.states[0]:
-                round_masters(parameters, self.states)
+                round_masters(self.stage.parameters, self.states)
             # Autograd does not see what the kernels write.
-            torch.autograd.graph.increment_version(parameters)
-        # The copies go now, before the next batch makes its own.
-        self._opened.clear()
-        del self.points, self.gradient
+            torch.autograd.graph.increment_version(self.stage.parameters)

@@ -1,41 +1,41 @@
 """A step inside a CUDA graph. Its replays run no Python, so the device counts them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from geobis.optim.guard import Active, Clearance, obeys_flag
-from geobis.optim.plan.passes import State
-
-
-def is_capturing() -> bool:
-    """Whether operations are being recorded into a graph, where the host must not wait."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+from geobis.optim.binding.checks import Checked
+from geobis.optim.binding.members import State
+from geobis.optim.guard import Clearance
 
 
 class Replays:
     """The steps taken since the first capture, and how many of them the host has counted."""
 
     def __init__(self) -> None:
+        #: Whether a device has ever decided if a step was taken.
+        self.counts_on_device = False
         self._taken: Tensor | None = None
         self._counted = 0
         #: The parameters of the last ordinary step, and those of the graphs.
         self._warm: set[Tensor] = set()
         self._captured: set[Tensor] = set()
 
-    def begin_capture(self, active: Active) -> Tensor:
+    def begin_capture(self, members: Sequence[Checked]) -> Tensor:
         """How far this step is beyond the host's step counts, if it can be replayed."""
-        for group, members in active:
-            for member in members:
-                cells = all(each.turns_small_cells for each in member.passes)
-                if not (cells and obeys_flag(member, group, active[0][1][0].parameter.device)):
-                    raise RuntimeError(
-                        f"{member.name}: its step cannot be captured in a CUDA graph. That takes "
-                        "unsharded orthogonal or isospectral weights on one GPU, with Cayley "
-                        "cells of at most 128 rows. Capture the forward and backward passes alone."
-                    )
-        stepped = {member.parameter for _, members in active for member in members}
+        for member in members:
+            cells = all(each.turns_small_cells for each in member.passes)
+            if (
+                not (cells and member.obeys_flag)
+                or member.parameter.device != members[0].parameter.device
+            ):
+                raise RuntimeError(
+                    f"{member.name}: its step cannot be captured in a CUDA graph. That takes "
+                    "unsharded orthogonal or isospectral weights on one GPU, with Cayley "
+                    "cells of at most 128 rows. Capture the forward and backward passes alone."
+                )
+        stepped = {member.parameter for member in members}
         if stepped != self._warm or (self._captured and stepped != self._captured):
             raise RuntimeError(
                 "Take an ordinary optimizer.step() before capturing one in a CUDA graph, so that "
@@ -45,14 +45,14 @@ class Replays:
         self._captured = self._warm
         return self._taken + (1 - self._counted)
 
-    def count(self, active: Active, clearance: Clearance) -> None:
+    def count(self, members: Sequence[Checked], clearance: Clearance) -> None:
         """Note a step, which was captured if the clearance has a count of its own."""
-        healthy = clearance.healthy
+        healthy, self.counts_on_device = clearance.healthy, True
         if self._captured and self._taken is not None:
             self._taken += 1 if healthy is None else healthy
         if clearance.elapsed is not None:
             return
-        self._warm = {member.parameter for _, members in active for member in members}
+        self._warm = {member.parameter for member in members}
         if self._captured and self._taken is not None:
             self._counted = int(self._taken)
         elif healthy is not None and (self._taken is None or self._taken.device != healthy.device):

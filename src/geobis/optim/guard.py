@@ -7,23 +7,22 @@ computed, and only then warns and takes back its step counts. So the run goes on
 
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from itertools import groupby
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from geobis.geometry.layout import is_sharded, local_part
-from geobis.kernels import backend
-from geobis.optim.plan.passes import Pass, Ready
+from geobis.kernels import backend, reference
+from geobis.kernels.matrices import is_plain
+from geobis.optim.binding.checks import Checked
+from geobis.optim.binding.members import Member
+from geobis.optim.binding.passes import Pass
 
 # A larger entry could overflow float32 in the step's own sums.
 LARGEST_GRADIENT = 1e30
-
-#: Each group's options, and those of its parameters that have a gradient.
-Active = Sequence[tuple[Mapping[str, Any], Sequence[Ready]]]
 
 
 class Clearance(NamedTuple):
@@ -38,64 +37,77 @@ class Clearance(NamedTuple):
 
 
 class Guard:
-    """Clears each step, or has it skipped."""
+    """Clears each step of some members, or has it skipped."""
 
-    def __init__(self) -> None:
-        self._pending: tuple[list[Ready], Tensor, torch.cuda.Event | None] | None = None
+    def __init__(self, members: Sequence[Checked]) -> None:
+        self._members, self._regular = members, all(each.regular for each in members)
+        one_device = len({each.parameter.device for each in members}) == 1
+        #: The host need not wait to learn whether the gradients are good.
+        self.defers = one_device and all(each.obeys_flag for each in members)
+        self._runs: dict[Any, list[int]] = {}
+        self._pending: tuple[Tensor, torch.cuda.Event | None] | None = None
 
-    def inspect(self, active: Active, elapsed: Tensor | None) -> Clearance | None:
+    def inspect(self, gradients: Sequence[Tensor], elapsed: Tensor | None) -> Clearance | None:
         """Measure the gradients. None, with a warning, if the step is to be skipped."""
-        members = [member for _, some in active for member in some]
-        members.sort(key=lambda member: member.gradient.dtype.itemsize)
-        peaks = _peaks([member.gradient for member in members])
-        if elapsed is not None:
-            # The host never hears of a replay, so a bad one is skipped without a warning.
-            return Clearance(LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all(), elapsed)
-        if all(obeys_flag(each, group, peaks.device) for group, some in active for each in some):
-            on_host = peaks.to("cpu", non_blocking=True)
-            arrival = (
-                torch.cuda.current_stream(peaks.device).record_event() if peaks.is_cuda else None
-            )
-            self._pending = members, on_host, arrival
-            return Clearance(LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all())
-        listed = peaks.tolist()
-        if culprits := _culprits(members, listed):
-            _warn(culprits)
-            return None
-        return Clearance(max(listed), None)
+        peaks = self._peaks(gradients)
+        if not self.defers:
+            listed = peaks.tolist()
+            # A sum keeps a NaN, which a maximum may lose.
+            if not sum(listed) < LARGEST_GRADIENT and (culprits := self._culprits(listed)):
+                _warn(culprits)
+                return None
+            return Clearance(max(listed), None)
+        # The host never hears of a replay, so a bad one is skipped without a warning.
+        if elapsed is None:
+            on_host, device = peaks.to("cpu", non_blocking=True), peaks.device
+            arrival = torch.cuda.current_stream(device).record_event() if peaks.is_cuda else None
+            self._pending = on_host, arrival
+        return Clearance(LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all(), elapsed)
 
     def settle(self, states: Mapping[Tensor, dict[str, Any]]) -> None:
         """Learn whether the device skipped the last step, and if so take back its step counts."""
         if self._pending is None:
             return
-        (members, peaks, arrival), self._pending = self._pending, None
+        (peaks, arrival), self._pending = self._pending, None
         if arrival is not None:
             arrival.synchronize()
-        if culprits := _culprits(members, peaks.double().numpy().tolist()):
-            for member in members:
+        if culprits := self._culprits(peaks.double().numpy().tolist()):
+            for member in self._members:
                 if member.passes:
                     states[member.parameter]["step"] -= 1
             # Last, since the user may have made this warning an error.
             _warn(culprits)
 
+    def _peaks(self, gradients: Sequence[Any]) -> Tensor:
+        """The largest magnitude in each gradient, on any process, in the order of the runs."""
+        values = gradients
+        if not self._regular:
+            values = [g.values() if g.is_sparse else local_part(g) for g in gradients]
+        if not (self._regular and self._runs):
+            self._runs = defaultdict(list)
+            for place, each in enumerate(values):
+                kernels = backend(each) if is_plain(each, each.dtype) else reference
+                self._runs[kernels, each.dtype, each.device].append(place)
+        found = []
+        for (kernels, _, _), places in self._runs.items():
+            found.append(kernels.peaks(list(map(values.__getitem__, places))))
+        peaks = torch.cat([each.to(found[0].device) for each in found]) if found[1:] else found[0]
+        if self._regular:
+            return peaks
+        for mesh in dict.fromkeys(g.device_mesh for g in gradients if is_sharded(g)):
+            # Every process must skip, or none, and their runs may differ. A maximum across
+            # processes may lose a NaN.
+            order = torch.tensor([place for run in self._runs.values() for place in run])
+            peaks = peaks.float().nan_to_num(math.inf, math.inf)[order.argsort()]
+            self._runs = {None: list(range(len(peaks)))}
+            for group in mesh.get_all_groups():
+                torch.distributed.all_reduce(peaks, torch.distributed.ReduceOp.MAX, group)
+        return peaks
 
-def _peaks(gradients: Sequence[Any]) -> Tensor:
-    """The largest magnitude in each gradient, on any process."""
-    values = [g.values() if g.is_sparse else local_part(g) for g in gradients]
-    runs = [list(run) for _, run in groupby(values, attrgetter("dtype"))]
-    found = [backend(run[0]).peaks(run) for run in runs]
-    peaks = torch.cat([each.to(found[0].device) for each in found]) if found[1:] else found[0]
-    for mesh in dict.fromkeys(g.device_mesh for g in gradients if is_sharded(g)):
-        # Every process must skip, or none. A maximum across processes may lose a NaN. The type
-        # must not depend on which kernel a process's own shards took.
-        peaks = peaks.float().nan_to_num(math.inf, math.inf)
-        for group in mesh.get_all_groups():
-            torch.distributed.all_reduce(peaks, torch.distributed.ReduceOp.MAX, group)
-    return peaks
-
-
-def _culprits(members: Sequence[Ready], peaks: Sequence[float]) -> list[str]:
-    return [m.name for m, peak in zip(members, peaks, strict=True) if not peak < LARGEST_GRADIENT]
+    def _culprits(self, peaks: Sequence[float]) -> list[str]:
+        places = (place for run in self._runs.values() for place in run)
+        bad = (at for at, peak in zip(places, peaks, strict=True) if not peak < LARGEST_GRADIENT)
+        return [self._members[place].name for place in sorted(bad)]
 
 
 def _warn(names: list[str]) -> None:
@@ -108,12 +120,12 @@ def _warn(names: list[str]) -> None:
     )
 
 
-def obeys_flag(member: Ready, options: Mapping[str, Any], device: torch.device) -> bool:
-    """Whether this parameter's step can be turned off by a flag on that device."""
-    parameter, gradient = member.parameter, member.gradient
-    if not backend(parameter).ASYNCHRONOUS or parameter.device != device:
+def obeys_flag(member: Member, options: Mapping[str, Any]) -> bool:
+    """Whether this parameter's step can be turned off by a flag on its device."""
+    parameter, gradient = member.parameter, member.parameter.grad
+    if not backend(parameter).ASYNCHRONOUS or gradient is None:
         return False
-    if gradient.is_sparse or is_sharded(parameter):
+    if gradient.layout is not torch.strided or is_sharded(parameter):
         return False
     if not member.passes:
         # Only the fused Adam takes the flag, and it needs a weight with no gaps, like its gradient.

@@ -6,34 +6,31 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from geobis.kernels.precision import full_precision
-from geobis.optim.batching import batches_of
-from geobis.optim.capture import Replays, is_capturing
-from geobis.optim.checkpoints import checked
-from geobis.optim.euclidean import step_euclidean
-from geobis.optim.formats import FORMAT_VERSION, check_version, grouped_as_saved, migrated
-from geobis.optim.gate import check_context, check_state
-from geobis.optim.guard import Clearance, Guard
-from geobis.optim.plan.groups import Group, about, plan_new_group, replan, warn_of_saturation
-from geobis.optim.plan.options import (
+from geobis.kernels.matrices import is_wrapper
+from geobis.kernels.precision import stepping
+from geobis.optim.bind import Binding, Stamps, stamp
+from geobis.optim.binding.checks import check_state
+from geobis.optim.binding.fingerprints import fingerprint
+from geobis.optim.binding.groups import Group, about, plan_new_group, replan, warn_of_saturation
+from geobis.optim.binding.members import members_of
+from geobis.optim.binding.options import (
     DEFAULTS,
+    SWITCHES,
     check_group_keys,
     check_keywords,
     check_keywords_fit,
     optional_options,
     plain,
 )
-from geobis.optim.plan.passes import Ready, members_of
-from geobis.optim.resetting import forget, forget_rows
-from geobis.optim.roster import Roster
-from geobis.optim.rules.base import Rule
-from geobis.optim.state import follow, restore_value
-from geobis.optim.statistics import step_and_report
-from geobis.optim.step import step
+from geobis.optim.capture import Replays
+from geobis.optim.rule import Rule, rate_of
+from geobis.optim.stored.checkpoints import checked
+from geobis.optim.stored.formats import FORMAT_VERSION, check_version, grouped_as_saved, migrated
+from geobis.optim.stored.resetting import forget, forget_rows
 
 
 class ManifoldOptimizer(torch.optim.Optimizer):
-    """The base of `SGD`, `Adam` and `Muon`."""
+    """The base of `SGD`, `Adam` and `Muon`. A subclass gives its rule and its stored name."""
 
     _rule: ClassVar[type[Rule]]
     _kind: ClassVar[str]
@@ -47,9 +44,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def _forget(self) -> None:
         """Drop what is derived from the groups. It is never saved, and is rebuilt on demand."""
-        self._roster = Roster()
+        self._binding: Binding | None = None
+        self._stamps: Stamps = {}
         self._statistics: dict[str, float] = {}
-        self._guard = Guard()
         self._replays = Replays()
 
     def add_param_group(self, param_group: Group) -> None:
@@ -61,13 +58,15 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         group = self.param_groups.pop()
         group.update({key: plain(group[key]) for key in self.defaults}, **optional_options(group))
         group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
+        rate_of(group)
         rule = self._rule(group)
-        plan_new_group(group, len(self.param_groups), self.defaults)
+        plan_new_group(group, len(self.param_groups), self.defaults, rule.signed)
         if rule.normalised:
             warn_of_saturation(group)
         self.param_groups.append(group)
         if manifold != "euclidean":
-            self._roster.trust(p for p in group["params"] if not (p.is_meta or p.is_inference()))
+            real = (p for p in group["params"] if not (p.is_meta or p.is_inference()))
+            self._stamps |= {parameter: stamp(parameter) for parameter in real}
 
     # Unlike `torch.compiler.disable`, this does not import the compiler along with geobis.
     @torch._disable_dynamo
@@ -77,39 +76,52 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        check_context()
-        if not (capturing := is_capturing()):
+        if torch._C._len_torch_dispatch_stack() and is_wrapper(torch.empty(0)):
+            raise RuntimeError(
+                "optimizer.step() needs real tensors. Call it outside FakeTensorMode."
+            )
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if self._replays.counts_on_device and not capturing:
             self._settle()
-        self._statistics = {}
-        # State that was made in inference mode could never be written outside it.
-        with full_precision(), torch.inference_mode(False), torch.no_grad():
-            # Whatever the user changed is checked here, before any write.
-            active = self._roster.active(self.param_groups, self.state, capturing)
-            rules = [self._rule(group) for group, _ in active]
-            elapsed = self._replays.begin_capture(active) if active and capturing else None
-            if active and (clearance := self._guard.inspect(active, elapsed)):
-                for (group, members), rule in zip(active, rules, strict=True):
-                    self._step_group(group, members, rule, clearance)
-                self._replays.count(active, clearance)
+        self._statistics, groups, states = {}, self.param_groups, self.state
+        with stepping():
+            binding, (now, gradients) = self._binding, fingerprint(groups, states)
+            if binding is None or now != binding.fingerprint:
+                # Whatever the user changed is checked here, before any write.
+                binding = self._bind(capturing)
+            if not gradients:
+                return loss
+            if binding.irregular:
+                binding.make_readable(gradients)
+            for group in binding.groups:
+                group.read(self._rule, capturing)
+            elapsed = self._replays.begin_capture(binding.members) if capturing else None
+            if clearance := binding.guard.inspect(gradients, elapsed):
+                for group in binding.groups:
+                    for program in group.programs:
+                        found = program.run(states, gradients, group.rule, group.lr, clearance)
+                        self._statistics |= found
+                binding.note_step(groups, states)
+                if self._replays.counts_on_device or clearance.healthy is not None:
+                    self._replays.count(binding.members, clearance)
         return loss
+
+    def _bind(self, capturing: bool) -> Binding:
+        if self._binding is not None:
+            self._stamps |= self._binding.stamps()
+            self._binding = None
+        if capturing:
+            # No weight can be read now.
+            self._stamps |= {p: stamp(p) for group in self.param_groups for p in group["params"]}
+        settings = [key for key in (*self.defaults, *SWITCHES) if key not in (*DEFAULTS, "lr")]
+        self._binding = Binding(self.param_groups, self.state, self._rule, settings, self._stamps)
+        return self._binding
 
     def _settle(self) -> None:
         """Bring the step counts up to what the device has really done."""
         self._replays.settle(self.state)
-        self._guard.settle(self.state)
-
-    def _step_group(
-        self, group: Group, members: list[Ready], rule: Rule, clearance: Clearance
-    ) -> None:
-        if group["manifold"] == "euclidean":
-            step_euclidean(members, self.state, rule, clearance)
-            return
-        for batches in batches_of(members, self.state, group, clearance):
-            if group["statistics"]:
-                self._statistics |= step_and_report(batches, rule)
-            else:
-                step(batches, rule)
-        self._roster.trust(member.parameter for member in members)
+        if self._binding is not None:
+            self._binding.guard.settle(self.state)
 
     def reset(self, parameter: Tensor, rows: Any = None) -> None:
         """Forget the moments of a weight that you have drawn anew, or of some of its rows.
@@ -121,20 +133,20 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         """
         self._settle()
         for position, group in enumerate(self.param_groups):
-            replan(group, position)
-        members = members_of(self.param_groups)
+            replan(group, position, self._rule.signed)
+        members = members_of(self.param_groups, self._rule)
         if not isinstance(parameter, Tensor) or parameter not in members:
             raise ValueError("parameter is not one of this optimizer's. Give the tensor itself.")
         self._replays.cool()
         member, state = members[parameter], self.state.get(parameter, {})
-        with full_precision(), torch.inference_mode(False), torch.no_grad():
-            follow(parameter, state)
+        with stepping():
+            member.follow(state)
             if rows is None:
                 forget(member, state)
                 return
             with about(member.name):
                 check_state(member, state)
-            forget_rows(member, state, rows)
+            forget_rows(member, state, rows, self._rule.slots)
 
     def statistics(self) -> dict[str, float]:
         """Plain numbers about the last step, for the groups with `statistics=True`.
@@ -166,10 +178,11 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             return {**accepted, "state": others}
 
         def restore(_: object) -> None:
+            members = members_of(self.param_groups, self._rule)
             for group, saved in zip(self.param_groups, accepted["param_groups"], strict=True):
                 for parameter, key in zip(group["params"], saved["params"], strict=True):
                     for name, value in accepted["state"].get(key, {}).items():
-                        self.state[parameter][name] = restore_value(name, value, parameter)
+                        self.state[parameter][name] = members[parameter].restored(name, value)
 
         # As hooks, these run after the user's own rewrite the state, and before they read it.
         with (

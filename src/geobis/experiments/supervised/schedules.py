@@ -7,7 +7,7 @@ import geobis
 from geobis.analysis import optimal_budget
 from geobis.experiments import replicas
 from geobis.experiments.errors import InputError
-from geobis.optim.plan.passes import members_of
+from geobis.optim.binding.members import members_of
 
 
 def measured_costs(optimizer: Any, training_step: Callable[[], object]) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """Launchers for the Numba kernels. `geobis.kernels.reference` says what each one computes."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,13 +10,13 @@ from torch import Tensor
 from geobis.kernels import reference
 from geobis.kernels.cpu import cells, dense, givens, mixing, partition, rows, sampling, tables
 from geobis.kernels.cpu.memory import (
+    ELEMENTS,
     address_table,
-    addresses,
     array,
-    empty,
-    is_addressable,
+    by_row,
     mix_weights,
     storage,
+    widened,
 )
 from geobis.kernels.cpu.simd import STRIP_BYTES
 from geobis.kernels.cpu.threads import in_parallel
@@ -33,18 +34,15 @@ from geobis.kernels.pairs import pair_count
 from geobis.kernels.signs import skew_sign
 
 ASYNCHRONOUS = False
+# For each size of float, the unsigned integer that masks its sign.
+_WORDS = {size: np.dtype(f"u{size}").type(2 ** (8 * size - 1) - 1) for size in (2, 4, 8)}
 
 probe_generators = partition.probe_generators
 
 
-def _random_array(keys: Sequence[int], count: int) -> np.ndarray:
-    bits = np.empty((len(keys), count), np.int64)
-    sampling.random_bits(np.array(keys, np.int64), bits)
-    return bits
-
-
 def random_bits(key: int, count: int, like: Tensor) -> Tensor:
-    return torch.from_numpy(_random_array([key], count)[0])
+    sampling.random_bits(np.array([key]), bits := np.empty((1, count), np.int64))
+    return torch.from_numpy(bits[0])
 
 
 def random_orders(
@@ -52,70 +50,66 @@ def random_orders(
 ) -> Tensor:
     if turn is not None:
         return reference.random_orders(keys, count, rows, like, turn)
-    return torch.from_numpy(_random_array(keys, count * rows).reshape(-1, rows).argsort())
+    sampling.random_bits(np.array(keys), bits := np.empty((len(keys), count * rows), np.int64))
+    return torch.from_numpy(bits.reshape(-1, rows).argsort())
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
-    dtype, table, runs, entries = tensors[0].dtype, [], 0, 0
-    for tensor in tensors:
-        if not is_addressable(tensor, dtype):
-            return reference.peaks(tensors)
-        table.append((tensor.data_ptr(), size := tensor.numel(), runs))
-        runs, entries = runs - (-size // rows.RUN), entries + size
-    found, places = np.empty(runs, f"u{dtype.itemsize}"), np.array(table)
-    magnitude = found.dtype.type(2 ** (8 * dtype.itemsize - 1) - 1)
-    in_parallel(rows.peaks, runs, entries, places, magnitude, found)
-    return torch.from_numpy(np.maximum.reduceat(found, places[:, 2])).view(dtype)
+    dtype, sizes = tensors[0].dtype, list(map(Tensor.numel, tensors))
+    table, words = np.array([list(map(Tensor.data_ptr, tensors)), sizes]), _WORDS[dtype.itemsize]
+    # Each share of the work has a row of its own.
+    shares, entries = torch.get_num_threads(), sum(sizes)
+    found = np.zeros((shares, len(sizes)), words.dtype)
+    in_parallel(rows.peaks, shares, entries, table, entries, words, found)
+    return torch.from_numpy(np.maximum.reduce(found)).view(dtype)
 
 
 def row_sizes(matrices: Tensor) -> Tensor:
-    source, sizes = array(matrices), empty(matrices.shape[:-1], matrices)
-    arguments = source.ctypes.data, source.shape[-1], sizes.reshape(-1)
-    in_parallel(rows.row_sizes, sizes.size, source.size, *arguments)
+    source = array(matrices)
+    sizes = np.empty(source.shape[:-1], source.dtype)
+    in_parallel(
+        rows.row_sizes,
+        sizes.size,
+        source.size,
+        source.ctypes.data,
+        source.shape[-1],
+        sizes.reshape(-1),
+    )
     return torch.from_numpy(sizes)
 
 
 def row_products(left: Matrices, right: Matrices) -> Tensor:
-    products, like = np.empty(left.shape[:2]), empty([0], left.like)
-    arguments = address_table([left, right], left), left.columns, like, products
-    in_parallel(rows.row_products, products.size, products.size * left.columns, *arguments)
-    return torch.from_numpy(products)
+    pair = widened(left), widened(right)
+    sums = np.empty((left.count, left.rows, -(-left.columns // rows.RUN)))
+    arguments = address_table(*pair), left.columns, ELEMENTS[left.like.dtype], sums
+    in_parallel(rows.row_products, sums.size, math.prod(left.shape), *arguments)
+    return torch.from_numpy(sums.sum(2))
 
 
-def _scale_rows(sources: Matrices, numbers: Tensor, divide: bool, targets: Matrices) -> None:
-    each = empty(sources.shape[:2], sources.like)
-    each[:] = numbers.numpy()
-    arguments = address_table([sources, targets], sources), sources.columns, each, divide
-    in_parallel(rows.scale_rows, each.size, each.size * sources.columns, *arguments)
-
-
-def divide_rows(sources: Matrices, divisors: Tensor) -> Tensor:
-    _scale_rows(
-        sources, divisors, True, Matrices.of(result := sources.like.new_empty(sources.shape))
-    )
-    return result
-
-
-def scale_rows(
-    sources: Matrices, factors: Tensor, targets: Matrices, healthy: Tensor | None = None
+def combine(
+    targets: Matrices,
+    keep: Tensor,
+    sources: Matrices | None = None,
+    gain: Tensor | None = None,
+    healthy: Tensor | None = None,
 ) -> None:
-    _scale_rows(sources, factors, False, targets)
+    (count, height, width), like = targets.shape, ELEMENTS[targets.like.dtype]
+    numbers = by_row(keep, count), by_row(gain, count) * (sources is not None)
+    arguments = address_table(targets, sources or targets), height, width, like, *numbers
+    tasks = count * height * -(-width // rows.RUN)
+    in_parallel(rows.combine, tasks, count * height * width, *arguments)
 
 
 def transpose(sources: Matrices, targets: Matrices) -> None:
-    count, height, width = sources.shape
-    places = addresses(sources, sources), addresses(targets, sources)
-    arguments = *places, height, width, empty([0], sources.like)
+    (count, height, width), sources = sources.shape, widened(sources)
+    arguments = address_table(sources, targets), height, width, ELEMENTS[sources.like.dtype]
     in_parallel(rows.transpose, count * -(-width // rows.BAND), count * height * width, *arguments)
 
 
 def adopt(masters: Matrices, halves: Matrices) -> Tensor:
     if halves.parts[0].dtype is not torch.bfloat16:
         return reference.adopt(masters, halves)
-    entries, places = (
-        masters.rows * masters.columns,
-        address_table([masters, halves], masters, True),
-    )
+    entries, places = masters.rows * masters.columns, address_table(masters, halves)
     changed = np.empty((masters.count, -(-entries // rows.RUN)), np.bool_)
     in_parallel(rows.adopt, changed.size, masters.count * entries, places, entries, changed)
     return torch.from_numpy(changed)
@@ -127,15 +121,22 @@ def _transposed(squares: Tensor) -> Tensor:
     return result
 
 
-def mix(blend: Blend) -> Tensor:
-    momentum = blend.momentum
+def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = None) -> Matrices:
+    gradient, momentum = widened(blend.gradient, torch.bfloat16), blend.momentum
     if momentum is None:
-        return reference.mix(blend)
-    in_place = blend.stored is blend.followed
-    followed = momentum.joined() if in_place else momentum.like.new_empty(momentum.shape)
-    places = addresses(momentum, momentum), addresses(blend.gradient, momentum)
-    arguments = *places, mix_weights(blend), followed.numpy()
-    in_parallel(mixing.mix_rows, momentum.count * momentum.rows, followed.numel(), *arguments)
+        return reference.mix(blend, points, along)
+    (count, height, width), followed = gradient.stored.shape, momentum
+    if blend.stored is not blend.followed or points:
+        followed = Matrices(
+            [momentum.like.new_empty(gradient.shape)], gradient.shape, gradient.transposed
+        )
+    places, kinds = (
+        address_table(gradient, momentum, followed, points),
+        (gradient.parts[0], momentum.like),
+    )
+    numbers = mix_weights(blend), by_row(along, count), height, width
+    tasks, elements = count * height * -(-width // rows.RUN), (ELEMENTS[k.dtype] for k in kinds)
+    in_parallel(mixing.mix_rows, tasks, count * height * width, places, *numbers, *elements)
     return followed
 
 
@@ -170,8 +171,9 @@ def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -
 
 
 def turn_cells(step: CellStep) -> None:
-    if step.retraction == "cayley" and step.cell_size <= LARGEST_SMALL_CELL:
-        partition.turn_cells(step)
+    size = -(-step.points.rows // step.cells)
+    if step.retraction == "cayley" and size <= LARGEST_SMALL_CELL:
+        partition.turn_cells(step, size)
     elif step.retraction == "cayley" and step.cells == 1 and not step.seam:
         _turn_large_matrices(step)
     else:
@@ -179,7 +181,7 @@ def turn_cells(step: CellStep) -> None:
 
 
 def _turn_large_matrices(step: CellStep) -> None:
-    generator = step.blend.settle() @ step.points.joined().mT
+    generator = mix(step.blend).read() @ step.points.tensor.mT
     arrays = [array(part) for part in (generator, _transposed(generator), step.scales)]
     in_parallel(dense.skew, step.scales.numel(), 4 * generator.numel(), *arrays)
     del arrays
@@ -188,7 +190,7 @@ def _turn_large_matrices(step: CellStep) -> None:
     step_sizes = torch.as_tensor(step.weight, dtype=torch.float64, device="cpu") * step.step_size
     norms = row_sizes(row_sizes(generator)).double() * generator.shape[1]
     factors = (GENERATOR_CAP / norms).minimum(step_sizes)
-    stacks = [matrices.joined() for matrices in (step.points, *step.blend.carried)]
+    stacks = [matrices.tensor for matrices in (step.points, *step.blend.carried)]
     for half, norm, factor, *turned in zip(
         generator, norms, factors.tolist(), *stacks, strict=True
     ):
@@ -214,12 +216,17 @@ def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
     return vectors
 
 
+def _tables(space: RowSpace, points: Matrices, blend: Blend) -> tuple[object, ...]:
+    assert not blend.gradient.is_half
+    places = address_table(blend.gradient, blend.momentum, points)
+    return tables.SPACES[space.name], places, by_row(points.radii, points.count)
+
+
 def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
     if space.name not in tables.SPACES:
         return reference.mix_in_frame(space, points, blend)
     followed = points.like.new_empty(points.shape)
-    places = address_table([blend.gradient, blend.momentum, points], points)
-    arguments = tables.SPACES[space.name], places, mix_weights(blend), followed.numpy()
+    arguments = *_tables(space, points, blend), mix_weights(blend), followed.numpy()
     in_parallel(tables.mix_in_frame, points.count * points.rows, 2 * followed.numel(), *arguments)
     return followed
 
@@ -227,24 +234,24 @@ def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
 def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
     if space.name not in tables.SPACES:
         return reference.frame_sizes(space, points, gradient)
-    sizes, width = empty(points.shape[:2], points.like), points.columns
-    operands = tables.SPACES[space.name], *address_table([points, gradient], points)
+    sizes, width = np.empty(points.shape[:2], ELEMENTS[points.like.dtype].dtype), points.columns
+    operands = _tables(space, points, Blend(gradient))
     blocks = points.count * -(-points.rows // tables.BLOCK)
-    in_parallel(tables.frame_sizes, blocks, sizes.size * width, *operands, width, sizes)
+    in_parallel(tables.frame_sizes, blocks, 2 * sizes.size * width, *operands, width, sizes)
     return torch.from_numpy(sizes)
 
 
 def move_rows(step: RowStep) -> None:
-    space, points, blend, scales = step[:4]
+    space, points, blend, scales, step_size, retraction = step
     if space.name not in tables.SPACES:
         reference.move_rows(step)
         return
-    kinds = tables.SPACES[space.name], tables.RETRACTIONS.index(step.retraction)
-    places = address_table([blend.gradient, blend.momentum, points], points)
-    numbers = points.columns, step.step_size, *space.limits(points.like.dtype)
-    arguments = *kinds, places, mix_weights(blend), array(scales), *numbers
-    blocks = points.count * -(-points.rows // tables.BLOCK)
-    in_parallel(tables.move_rows, blocks, 4 * scales.numel() * points.columns, *arguments)
+    numbers = points.columns, step_size, *space.limits(points.like.dtype)
+    operands = *_tables(space, points, blend), mix_weights(blend), array(scales)
+    blocks, work = points.count * -(-points.rows // tables.BLOCK), 4 * math.prod(points.shape)
+    in_parallel(
+        tables.move_rows, blocks, work, *operands, tables.RETRACTIONS.index(retraction), *numbers
+    )
 
 
 def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:

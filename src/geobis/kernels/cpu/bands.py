@@ -17,6 +17,7 @@ from geobis.kernels.cpu.simd import (
     kernel,
     lanes,
     load,
+    part,
     pointer,
     prefetch,
     splat,
@@ -27,7 +28,7 @@ from geobis.kernels.cpu.simd import (
 )
 
 
-@kernel
+@part
 def _read_band(band: Any, stride: int, depth: int, height: int, columns: Any) -> None:
     """Write each column of `depth` rows to a vector, padded with zeros."""
     side = lanes(band)
@@ -39,7 +40,7 @@ def _read_band(band: Any, stride: int, depth: int, height: int, columns: Any) ->
             columns[column * side + row] = band[row * stride + column] if row < depth else 0.0
 
 
-@kernel
+@part
 def _write_band(columns: Any, depth: int, height: int, band: Any) -> None:
     side = lanes(band)
     whole = height - height % side if depth == side else 0
@@ -119,7 +120,8 @@ def multiply(
             for row in range(depth):
                 place, target = top + row * height, advance(mixed, row * stride)
                 if addresses[1, index]:
-                    mix_row(advance(momentum, place), advance(gradient, place), mix, target, height)
+                    old, new = advance(momentum, place), advance(gradient, place)
+                    mix_row(old, new, mix, target, height, None, None)
                 else:
                     pack(advance(gradient, place), mix[1], target, height)
             _read_band(mixed, stride, depth, height, followed)

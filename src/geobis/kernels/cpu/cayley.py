@@ -8,10 +8,10 @@ from geobis.kernels.cpu.signs import take_skew_sign
 from geobis.kernels.cpu.simd import (
     advance,
     hypot,
-    kernel,
     lanes,
     load,
     load_until,
+    part,
     splat,
     store,
     total,
@@ -26,7 +26,7 @@ SHORT_STEP = 1.0
 SMALLEST_ANGLE = 1e-19
 
 
-@kernel
+@part
 def _eliminate(matrix: Any, size: int, pitch: int, pivot: int, begin: int, end: int) -> None:
     """One step of Gauss–Jordan, on the rows `begin` to `end`."""
     source, step = advance(matrix, pivot * pitch), lanes(matrix)
@@ -44,7 +44,7 @@ def _eliminate(matrix: Any, size: int, pitch: int, pivot: int, begin: int, end: 
         store(source, column, splat(matrix, inverse) * load(source, column))
 
 
-@kernel
+@part
 def _eliminate_panel(matrix: Any, size: int, pitch: int, top: int) -> None:
     """`PANEL` steps of Gauss–Jordan: among the pivots' own rows, then on the others at once."""
     for pivot in range(top, top + PANEL):
@@ -65,7 +65,7 @@ def _eliminate_panel(matrix: Any, size: int, pitch: int, top: int) -> None:
         matrix[pivot * pitch + pivot] -= 1.0
 
 
-@kernel
+@part
 def _invert(matrix: Any, size: int, pitch: int) -> None:
     """Gauss–Jordan in place. The identity plus a skew matrix has pivots of at least 1."""
     whole = size - size % PANEL
@@ -75,7 +75,7 @@ def _invert(matrix: Any, size: int, pitch: int) -> None:
         _eliminate(matrix, size, pitch, pivot, 0, size)
 
 
-@kernel
+@part
 def _squares(row: Any, size: int) -> float:
     squares = splat(row, 0.0)
     for column in range(0, size, lanes(row)):
@@ -83,7 +83,7 @@ def _squares(row: Any, size: int) -> float:
     return total(squares)
 
 
-@kernel
+@part
 def _increment(
     generator: Any, half: float, system: Any, size: int, pitch: int, result: Any
 ) -> None:
@@ -100,7 +100,7 @@ def _increment(
         result[entry] = system[entry] + system[entry]
 
 
-@kernel
+@part
 def cayley_increment(
     product: Any,
     size: int,

@@ -22,6 +22,7 @@ from geobis.kernels.cpu.simd import (
     load,
     load_strip,
     load_until,
+    part,
     pointer,
     prefetch,
     prefetch_strip,
@@ -40,14 +41,14 @@ DOT_ROWS = REGISTERS // 8
 CHUNK = 1024
 
 
-@kernel
+@part
 def aligned(count: int, like: Any) -> Any:
     """Zeros that start on a cache line."""
     padded = np.zeros(count + 16, like.dtype)
     return padded[(-np.int64(padded.ctypes.data) % 64) // padded.itemsize :]
 
 
-@kernel
+@part
 def pack(source: Any, factor: float, target: Any, width: int) -> None:
     """Copy a multiple of a row, and pad it with zeros to whole vectors."""
     step, scale = lanes(source), splat(source, factor)
@@ -58,7 +59,7 @@ def pack(source: Any, factor: float, target: Any, width: int) -> None:
         store(target, whole, scale * load_until(source, whole, width))
 
 
-@kernel
+@part
 def _add_dot_tile(
     left: Any, right: Any, stride: int, width: int, target: Any, pitch: int, coming: Any
 ) -> None:
@@ -86,7 +87,7 @@ def _add_dot_tile(
         add_totals(advance(target, 3 * pitch), d0, d1, d2, d3)
 
 
-@kernel
+@part
 def _add_increment(
     increment: Any,
     pitch: int,
@@ -182,7 +183,9 @@ def turn_cells(
                     advance(tile, (i - top) * stride),
                 )
                 if addresses[1, index]:
-                    mix_row(advance(momentum, rows[i] * width), fresh, mix, target, width)
+                    mix_row(
+                        advance(momentum, rows[i] * width), fresh, mix, target, width, None, None
+                    )
                 else:
                     pack(fresh, mix[1], target, width)
             for column in range(0, width, CHUNK):

@@ -10,6 +10,7 @@ from geobis.kernels.cpu.simd import (
     kernel,
     load_strip,
     load_strip_until,
+    part,
     prefetch_strip,
     splat_strip,
     start,
@@ -23,7 +24,7 @@ from geobis.kernels.cpu.simd import (
 LOOKAHEAD = 16
 
 
-@kernel
+@part
 def _row_of_task(task: int, height: int) -> tuple[int, int, int]:
     """A matrix, a row and its first pair. Long rows alternate with short, to balance threads."""
     index, turn = task // height, task % height

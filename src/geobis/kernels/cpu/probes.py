@@ -18,6 +18,7 @@ from geobis.kernels.cpu.simd import (
     load_strip,
     load_strip_until,
     load_until,
+    part,
     pointer,
     prefetch,
     prefetch_strip,
@@ -32,7 +33,7 @@ from geobis.kernels.cpu.simd import (
 DEPTH = 16
 
 
-@kernel
+@part
 def _add_rows(
     rows: Any, depth: int, width: int, probes: Any, pitch: int, sums: Any, stride: int, column: int
 ) -> None:
@@ -54,7 +55,7 @@ def _add_rows(
     store(sums, 3 * stride + column, d)
 
 
-@kernel
+@part
 def _add_band(
     rows: Any, depth: int, width: int, probes: Any, pitch: int, sums: Any, span: Any
 ) -> None:
@@ -91,7 +92,7 @@ def sum_rows(
             _add_band(advance(vectors, top * width), *shared, sums[index, 1], (begin, end))
 
 
-@kernel
+@part
 def _add_dots(upper: Any, gap: int, width: int, sums: Any, stride: int, target: Any) -> None:
     """Add the dot products of two rows, `gap` apart, with four sums to `target[:8]`."""
     lower = advance(upper, gap)
@@ -144,7 +145,7 @@ def measure_rows(
         sizes[index, bottom] = np.sqrt(lower_squares / probe_count)
 
 
-@kernel
+@part
 def _dot_band(rows: Any, depth: int, length: int, probes: Any, sign: float, dots: Any) -> None:
     """Write each of some rows' products with each probe, times a sign, to `dots`."""
     probe_count, stride = probes.shape

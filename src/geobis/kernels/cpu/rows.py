@@ -11,12 +11,15 @@ from geobis.kernels.cpu.simd import (
     lanes,
     load_strip,
     load_strip_until,
+    load_until,
     load_wide,
+    part,
     pointer,
     prefetch,
     splat,
     splat_strip,
     start,
+    store_until,
     strip_lanes,
     total,
     transpose_tile,
@@ -26,7 +29,7 @@ BAND = 64
 RUN = 2**14
 
 
-@kernel
+@part
 def _squares(row: Any, width: int, factor: float) -> float:
     step, scale = strip_lanes(row), splat_strip(row, factor)
     whole = width - width % step
@@ -38,7 +41,7 @@ def _squares(row: Any, width: int, factor: float) -> float:
     return total(squares) / factor**2
 
 
-@kernel
+@part
 def row_squares(row: Any, width: int) -> float:
     """The sum of a row's squares, whatever their scale and number."""
     result = 0.0
@@ -61,57 +64,75 @@ def row_sizes(first_row: int, last_row: int, address: int, width: int, sizes: An
         sizes[index] = np.sqrt(row_squares(row, width) / width)
 
 
+@inlined
+def run_of(task: int, height: int, width: int) -> tuple[int, int, int, int]:
+    """A matrix, a row, and the offset and length of a run. Long rows are shared by threads."""
+    runs = -(-width // RUN)
+    line, begin = task // runs, task % runs * RUN
+    return line // height, line % height, line % height * width + begin, min(RUN, width - begin)
+
+
+@inlined
+def own(numbers: Any, index: int, row: int) -> float:
+    """A number that is given for each row, or for each matrix."""
+    return numbers[index, min(row, numbers.shape[1] - 1)]
+
+
 @kernel
 def row_products(
-    first_row: int, last_row: int, addresses: Any, width: int, like: Any, products: Any
+    first_task: int, last_task: int, addresses: Any, width: int, like: Any, sums: Any
 ) -> None:
-    """Dot products in float64, of rows counted across the two stacks of `addresses`."""
-    height, step = products.shape[1], lanes(start(products))
-    for task in range(first_row, last_row):
-        index, row = task // height, task % height
-        left = advance(pointer(addresses[0, index], like), row * width)
-        right = advance(pointer(addresses[1, index], like), row * width)
-        even = odd = splat(start(products), 0.0)
-        for column in range(0, width, 2 * step):
-            even += load_wide(left, column, width) * load_wide(right, column, width)
-            odd += load_wide(left, column + step, width) * load_wide(right, column + step, width)
-        products[index, row] = total(even + odd)
+    """Dot products in float64, of each run of the two stacks of `addresses`."""
+    step = lanes(start(sums))
+    for task in range(first_task, last_task):
+        index, _, offset, length = run_of(task, sums.shape[1], width)
+        left = advance(pointer(addresses[0, index], like), offset)
+        right = advance(pointer(addresses[1, index], like), offset)
+        even = odd = splat(start(sums), 0.0)
+        for column in range(0, length, 2 * step):
+            even += load_wide(left, column, length) * load_wide(right, column, length)
+            odd += load_wide(left, column + step, length) * load_wide(right, column + step, length)
+        start(sums)[task] = total(even + odd)
 
 
 @kernel
-def scale_rows(
-    first_row: int, last_row: int, addresses: Any, width: int, factors: Any, divide: bool
+def combine(
+    first_task: int,
+    last_task: int,
+    addresses: Any,
+    height: int,
+    width: int,
+    like: Any,
+    keep: Any,
+    gain: Any,
 ) -> None:
-    """Write each row of the first stack of `addresses`, times or over its factor, to the second."""
-    height = factors.shape[1]
-    for task in range(first_row, last_row):
-        index, row = task // height, task % height
-        source = advance(pointer(addresses[0, index], factors), row * width)
-        target = advance(pointer(addresses[1, index], factors), row * width)
-        factor = factors[index, row]
-        if divide:
-            for column in range(width):
-                target[column] = source[column] / factor
-        else:
-            for column in range(width):
-                target[column] = source[column] * factor
+    """Write a sum of the two stacks of `addresses` over the first."""
+    for task in range(first_task, last_task):
+        index, row, offset, length = run_of(task, height, width)
+        target = advance(pointer(addresses[0, index], like), offset)
+        source = advance(pointer(addresses[1, index], like), offset)
+        old, new = splat(target, own(keep, index, row)), splat(target, own(gain, index, row))
+        for column in range(0, length, lanes(target)):
+            kept = old * load_until(target, column, length)
+            store_until(target, column, length, kept + new * load_until(source, column, length))
 
 
 @kernel
-def peaks(first_task: int, last_task: int, table: Any, magnitude: Any, found: Any) -> None:
-    """The largest magnitude in each run of `RUN` entries, counted across tensors.
+def peaks(
+    first_share: int, last_share: int, table: Any, entries: int, magnitude: Any, found: Any
+) -> None:
+    """Each tensor's largest magnitude in equal shares of all the entries.
 
-    A row of `table` is a tensor's address, its entries and its first run. Entries are read as
-    unsigned integers and masked by `magnitude`. That keeps their order, with NaN above infinity.
+    `table` has the addresses, and then the sizes. Entries are read as unsigned integers and masked
+    by `magnitude`. That keeps their order, with NaN above infinity.
     """
-    for tensor in range(len(table)):
-        address, entries, first = table[tensor, 0], table[tensor, 1], table[tensor, 2]
-        for task in range(max(first, first_task), min(first - (-entries // RUN), last_task)):
-            begin = (task - first) * RUN
-            run, largest = advance(pointer(address, found), begin), found.dtype.type(0)
-            for entry in range(min(RUN, entries - begin)):
-                largest = max(largest, found.dtype.type(run[entry] & magnitude))
-            found[task] = largest
+    begin, end = first_share * entries // len(found), last_share * entries // len(found)
+    for tensor in range(table.shape[1]):
+        run, largest = advance(pointer(table[0, tensor], found), max(begin, 0)), found.dtype.type(0)
+        for entry in range(min(end, table[1, tensor]) - max(begin, 0)):
+            largest = max(largest, found.dtype.type(run[entry] & magnitude))
+        found[first_share, tensor] = largest
+        begin, end = begin - table[1, tensor], end - table[1, tensor]
 
 
 @kernel
@@ -139,15 +160,15 @@ def _rounded(word: Any) -> Any:
 
 @kernel
 def transpose(
-    first_task: int, last_task: int, sources: Any, targets: Any, height: int, width: int, like: Any
+    first_task: int, last_task: int, addresses: Any, height: int, width: int, like: Any
 ) -> None:
-    """Transpose bands of `BAND` source columns, counted across the matrices at these addresses."""
+    """Transpose bands of `BAND` source columns, from the first stack to the second."""
     bands = -(-width // BAND)
     side = lanes(start(like))
     for task in range(first_task, last_task):
         index, left = task // bands, task % bands * BAND
         right = min(left + BAND, width)
-        reading, writing = pointer(sources[index], like), pointer(targets[index], like)
+        reading, writing = pointer(addresses[0, index], like), pointer(addresses[1, index], like)
         for top in range(0, height, side):
             for column in range(left, right, side):
                 if top + side <= height and column + side <= width:

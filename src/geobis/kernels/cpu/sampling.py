@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from geobis.kernels.cpu.simd import kernel
+from geobis.kernels.cpu.simd import kernel, part
 
 _TINY = np.finfo(np.float64).tiny
 # Sums are split across this many independent lanes, in an order that threads do not change.
 _LANES = 64
 
 
-@kernel
+@part
 def _random_bits(key: int, position: int) -> Any:
     bits = np.uint64(key) + np.uint64(position + 1) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -27,15 +27,15 @@ def random_bits(keys: Any, bits: Any) -> None:
             bits[row, position] = _random_bits(keys[row], position)
 
 
-@kernel
+@part
 def _tally(scores: Any, lower: float, upper: float, sums: Any) -> tuple[int, int, float]:
     """How many scores are at most `lower`, how many at least `upper`, and the sum of the rest."""
     floored = capped = 0
     sums[:] = 0.0
     for base in range(0, len(scores), _LANES):
-        part = scores[base : base + _LANES]
-        for lane in range(len(part)):
-            score = np.float64(part[lane])
+        piece = scores[base : base + _LANES]
+        for lane in range(len(piece)):
+            score = np.float64(piece[lane])
             floored += 1 if (score <= lower) & (score < upper) else 0
             capped += 1 if score >= upper else 0
             sums[lane] += score if (score > lower) & (score < upper) else 0.0
@@ -86,8 +86,8 @@ def draw_independently(
     count = scores.shape[1]
     for row in range(first_block // count, -(-last_block // count)):
         begin, end = max(first_block - row * count, 0), min(last_block - row * count, count)
-        part, marks = scores[row, begin:end], drawn[row, begin:end]
+        piece, marks = scores[row, begin:end], drawn[row, begin:end]
         level, floor, base = levels[row], floors[row], row * count + begin
-        for block in range(len(part)):
+        for block in range(len(piece)):
             uniform = _random_bits(key, base + block) * 2.0**-53
-            marks[block] = (uniform * level < part[block]) | (uniform < floor)
+            marks[block] = (uniform * level < piece[block]) | (uniform < floor)

@@ -10,8 +10,8 @@ import numpy as np
 from geobis.kernels.cpu.simd import (
     advance,
     flush,
-    kernel,
     load_strip,
+    part,
     splat_strip,
     store,
     strip_lanes,
@@ -24,7 +24,7 @@ WHITENING_ROOM, SKEW_ROOM = 4, 5
 NEGLIGIBLE = 1e-18
 
 
-@kernel
+@part
 def _multiply(left: Any, right: Any, factor: float, target: Any, size: int, pitch: int) -> None:
     scale, least = splat_strip(left, factor), splat_strip(left, NEGLIGIBLE)
     for column in range(0, size, strip_lanes(left)):
@@ -43,14 +43,14 @@ def _multiply(left: Any, right: Any, factor: float, target: Any, size: int, pitc
             store(place, 3 * pitch, flush(scale * fourth, least))
 
 
-@kernel
+@part
 def _add(source: Any, factor: float, target: Any, keep: float, entries: int) -> None:
     new, old = splat_strip(source, factor), splat_strip(source, keep)
     for entry in range(0, entries, strip_lanes(source)):
         store(target, entry, old * load_strip(target, entry) + new * load_strip(source, entry))
 
 
-@kernel
+@part
 def whiten(room: Any, size: int, pitch: int, quintics: Any) -> Any:
     """The Q for which QF is the sign of F, if `room` starts with FFᵀ and ‖F‖ is 1 or 0."""
     area, entries = pitch * pitch, size * pitch
@@ -77,7 +77,7 @@ def whiten(room: Any, size: int, pitch: int, quintics: Any) -> Any:
     return whole
 
 
-@kernel
+@part
 def take_skew_sign(
     generator: Any, size: int, stride: int, norm: float, room: Any, quintics: Any
 ) -> None:

@@ -7,6 +7,8 @@ LLVM splits either into what the processor has.
 
 import hashlib
 import operator
+import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +18,7 @@ import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils, codegen
+from numba.core import cgutils, codegen, event
 from numba.core.caching import FunctionCache
 from numba.extending import intrinsic, models, overload, register_model
 
@@ -29,6 +31,9 @@ STRIP_BYTES = 256 if _WIDE else 64
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+_OPTIONS["no_cfunc_wrapper"] = True
+# Seconds of compiling after which the user is told why the step is slow.
+PATIENCE = 3.0
 _INDEX = ir.IntType(32)
 
 
@@ -37,7 +42,9 @@ class _ForgivingCache(FunctionCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
-            return super().load_overload(signature, context)
+            found = super().load_overload(signature, context)
+            # Two processes that save at once may give two signatures one file.
+            return found if found and found.signature.args == tuple(signature) else None
         except Exception:  # Unpickling can raise anything.
             with suppress(OSError):
                 self.flush()
@@ -46,6 +53,35 @@ class _ForgivingCache(FunctionCache):
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(Exception):
             super().save_overload(signature, compiled)
+
+
+class _Notice(event.Listener):
+    """Says once that kernels are being compiled, when that has taken a while."""
+
+    depth, spent, since, said = 0, 0.0, 0.0, False
+
+    def on_start(self, compilation: Any) -> None:
+        self._count(compilation, 1)
+
+    def on_end(self, compilation: Any) -> None:
+        self._count(compilation, -1)
+
+    def _count(self, compilation: Any, change: int) -> None:
+        # A kernel's parts are compiled within it, so this is called every moment.
+        if self.depth or compilation.data["dispatcher"].py_func.__module__.startswith("geobis."):
+            self.spent += (time.monotonic() - self.since) * bool(self.depth)
+            self.depth, self.since = self.depth + change, time.monotonic()
+            if self.spent > PATIENCE and not self.said:
+                self.said = True
+                print(
+                    "geobis is compiling kernels for this processor, for up to half a minute. "
+                    "Later runs reuse them.",
+                    file=sys.stderr,
+                )
+
+
+NOTICE = _Notice()
+event.register("numba:compile", NOTICE)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -58,9 +94,14 @@ def kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+def part(function: Callable[..., Any]) -> Any:
+    """A function that only kernels call. With no way in from Python, it compiles sooner."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function)
+
+
 def inlined(function: Callable[..., Any]) -> Any:
     """A part of a kernel that is too short to be worth a call."""
-    return numba.njit(forceinline=True, **_OPTIONS)(function)
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
 
 
 class Vector(types.Type):
@@ -285,14 +326,14 @@ def prefetch(_: Any, base: Any, index: Any) -> Any:
     return types.void(base, types.intp), emit
 
 
-@kernel
+@part
 def prefetch_strip(base: Any, index: int) -> None:
     """Prefetch the strip at `base[index]`."""
     for line in range(0, strip_lanes(base), lanes(base)):
         prefetch(base, index + line)
 
 
-@kernel
+@part
 def hypot(left: float, right: float) -> float:
     """Unlike the library's, this vectorises. In float64, float32 inputs cannot overflow it."""
     return np.sqrt(np.float64(left) * left + np.float64(right) * right)
@@ -317,7 +358,7 @@ def add_totals(_: Any, target: Any, first: Any, second: Any, third: Any, fourth:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         def fold(left: Any, right: Any, lanes: list[int], distance: int) -> Any:
             others = [lane + distance for lane in lanes]
-            return builder.fadd(*(_shuffle(builder, left, right, part) for part in (lanes, others)))
+            return builder.fadd(*(_shuffle(builder, left, right, each) for each in (lanes, others)))
 
         count = first.lanes
         # Two folds leave each run of four lanes with one partial sum of each vector.
@@ -332,6 +373,16 @@ def add_totals(_: Any, target: Any, first: Any, second: Any, third: Any, fourth:
         builder.store(builder.fadd(builder.load(place, align=4), sums), place, align=4)
 
     return types.void(target, first, second, third, fourth), emit
+
+
+@intrinsic
+def fused(_: Any, left: Any, right: Any, added: Any) -> Any:
+    """left·right + added. Of two products, LLVM would not always fuse the same."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _call(builder, f"llvm.fmuladd.{_suffix(left)}", values[0].type, list(values))
+
+    return left(left, right, added), emit
 
 
 @intrinsic

@@ -3,7 +3,7 @@
 In every space, all that a step needs is a sum of three rows: the point x, the gradient g and the
 momentum m. So one pass finds their dot products, in float64, and a second writes the sums. Only
 the weights differ, and `geobis.geometry` has their formulas in PyTorch. On the hyperboloid the
-three rows leave out the first coordinate, the time.
+three rows leave out the first coordinate, the time. A table holds r·x, so `rows` ends in 1/r.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from geobis.kernels.cpu.mixing import NEGLIGIBLE
+from geobis.kernels.cpu.rows import own
 from geobis.kernels.cpu.simd import (
     add_totals,
     advance,
@@ -20,6 +21,7 @@ from geobis.kernels.cpu.simd import (
     lanes,
     load_until,
     load_wide,
+    part,
     pointer,
     splat,
     start,
@@ -63,9 +65,10 @@ def _add_dots(rows: Any, has_momentum: bool, width: int, dots: Any) -> None:
     add_totals(dots, sums[XX], sums[XG], sums[GG], sums[XM])
     if has_momentum:
         add_totals(advance(dots, GM), sums[GM], sums[MM], zero, zero)
+    dots[XX], dots[XG], dots[XM] = dots[XX] * rows[3] ** 2, dots[XG] * rows[3], dots[XM] * rows[3]
 
 
-@kernel
+@part
 def _summed(
     rows: Any, width: int, weights: Any, keep: float, gain: float, like: Any
 ) -> tuple[float, float]:
@@ -73,7 +76,8 @@ def _summed(
     a, b, c = splat(like, weights[0]), splat(like, weights[1]), splat(like, weights[2])
     xy = yy = splat(like, 0.0)
     for column in range(0, width, lanes(like)):
-        x, g = load_wide(rows[0], column, width), load_wide(rows[1], column, width)
+        x = splat(like, rows[3]) * load_wide(rows[0], column, width)
+        g = load_wide(rows[1], column, width)
         f = a * x + b * g + c * load_wide(rows[2], column, width)
         y = splat(like, keep) * x + splat(like, gain) * f
         xy, yy = xy + x * y, yy + y * y
@@ -84,9 +88,9 @@ def _summed(
 def _products(rows: Any, width: int, weights: Any, dots: Any) -> tuple[float, float]:
     """x·f and f·f, where f is the rows' sum with these weights. It marks a row that cancels."""
     a, b, c = weights
-    own = a * a * dots[XX] + b * b * dots[GG] + c * c * dots[MM]
-    squares = own + 2 * (a * b * dots[XG] + a * c * dots[XM] + b * c * dots[GM])
-    if squares < CANCELLATION * own:
+    alone = a * a * dots[XX] + b * b * dots[GG] + c * c * dots[MM]
+    squares = alone + 2 * (a * b * dots[XG] + a * c * dots[XM] + b * c * dots[GM])
+    if squares < CANCELLATION * alone:
         dots[CAREFUL] = 1
         return _summed(rows, width, weights, 0.0, 1.0, dots)
     return a * dots[XX] + b * dots[XG] + c * dots[XM], squares
@@ -98,7 +102,7 @@ def _in_frame(space: int, rows: Any, dots: Any) -> tuple[float, float]:
     if space == SPHERE:
         return -dots[XG], 1.0
     if space == LORENTZ:
-        return advance(rows[1], -1)[0] + dots[XG] / (1.0 + advance(rows[0], -1)[0]), 1.0
+        return advance(rows[1], -1)[0] + dots[XG] / (1.0 + advance(rows[0], -1)[0] * rows[3]), 1.0
     return 0.0, (1 - dots[XX]) / 2
 
 
@@ -126,14 +130,14 @@ def _travel(
     if space == LORENTZ:
         half = grown / (2 * (1 + grown))
         sinh, cosh = half * (grown + 2), 1 + half * grown
-        return cosh + sinh * along / (1.0 + advance(rows[0], -1)[0]), -sinh * inverse
+        return cosh + sinh * along / (1.0 + advance(rows[0], -1)[0] * rows[3]), -sinh * inverse
     shift = grown / (grown + 2)
     cross = 1 + 2 * shift * along
     factor = 1 / (cross + xx * shift**2)
     return (cross + shift**2) * factor, -(1 - xx) * shift * factor * inverse
 
 
-@kernel
+@part
 def _write_wide(rows: Any, has_momentum: bool, width: int, weights: Any) -> None:
     """`weights` are those of x, g and m in f and in the new m, then of x and f in the new x."""
     a, b, c = splat(weights, weights[0]), splat(weights, weights[1]), splat(weights, weights[2])
@@ -174,16 +178,17 @@ def _write(rows: Any, has_momentum: bool, width: int, weights: Any) -> None:
 
 
 @inlined
-def _rows(point: int, gradient: int, momentum: int, offset: int, like: Any) -> Any:
+def _rows(addresses: Any, radii: Any, index: int, row: int, offset: int, like: Any) -> Any:
     """With no momentum, the gradient stands in for it, and gets no weight."""
-    first, second = pointer(point, like), pointer(gradient, like)
-    third = pointer(momentum or gradient, like)
-    return advance(first, offset), advance(second, offset), advance(third, offset)
+    point = advance(pointer(addresses[2, index], like), offset)
+    gradient = advance(pointer(addresses[0, index], like), offset)
+    momentum = advance(pointer(addresses[1, index] or addresses[0, index], like), offset)
+    return point, gradient, momentum, 1 / own(radii, index, row)
 
 
 @kernel
 def frame_sizes(
-    first_task: int, last_task: int, tag: Any, points: Any, gradients: Any, width: int, sizes: Any
+    first_task: int, last_task: int, tag: Any, addresses: Any, radii: Any, width: int, sizes: Any
 ) -> None:
     """The root mean square of each gradient row's coordinates. A task is a block of one table."""
     space = len(tag) - 1
@@ -192,12 +197,12 @@ def frame_sizes(
     for task in range(first_task, last_task):
         index, top = task // blocks, task % blocks * BLOCK
         scratch[:] = 0.0
-        bottom, point, gradient = min(top + BLOCK, height), points[index], gradients[index]
+        bottom = min(top + BLOCK, height)
         for row in range(top, bottom):
-            rows = _rows(point, gradient, 0, row * width + skipped, sizes)
+            rows = _rows(addresses, radii, index, row, row * width + skipped, sizes)
             _add_dots(rows, False, width - skipped, advance(start(scratch), (row - top) * NUMBERS))
         for row in range(top, bottom):
-            rows = _rows(point, gradient, 0, row * width + skipped, sizes)
+            rows = _rows(addresses, radii, index, row, row * width + skipped, sizes)
             dots = advance(start(scratch), (row - top) * NUMBERS)
             along, stretch = _in_frame(space, rows, dots)
             _, squares = _products(rows, width - skipped, (along, stretch, 0.0), dots)
@@ -217,7 +222,7 @@ def _mixes(space: int, rows: Any, mix: Any, dots: Any) -> Any:
 
 @kernel
 def mix_in_frame(
-    first_row: int, last_row: int, tag: Any, addresses: Any, weights: Any, followed: Any
+    first_row: int, last_row: int, tag: Any, addresses: Any, radii: Any, weights: Any, followed: Any
 ) -> None:
     """Mix rows counted across tables, whose `addresses` and `weights` are as for `turn_cells`."""
     space, (_, height, width) = len(tag) - 1, followed.shape
@@ -225,12 +230,12 @@ def mix_in_frame(
     dots, span = start(scratch), width - skipped
     for task in range(first_row, last_row):
         index, offset = task // height, task % height * width + skipped
-        gradient, momentum, point = addresses[0, index], addresses[1, index], addresses[2, index]
-        rows, scratch[:] = _rows(point, gradient, momentum, offset, followed), 0.0
+        momentum, scratch[:] = addresses[1, index], 0.0
+        rows = _rows(addresses, radii, index, task % height, offset, followed)
         _add_dots(rows, momentum != 0, span, dots)
         first, second = _mixes(space, rows, advance(start(weights), 4 * index), dots)
-        a, b, c = splat(dots, first[0]), splat(dots, first[1]), splat(dots, first[2])
-        d, e, h = splat(dots, second[0]), splat(dots, second[1]), splat(dots, second[2])
+        a, b, c = splat(dots, first[0] * rows[3]), splat(dots, first[1]), splat(dots, first[2])
+        d, e, h = splat(dots, second[0] * rows[3]), splat(dots, second[1]), splat(dots, second[2])
         target, least = advance(start(followed), task * width + skipped), splat(dots, NEGLIGIBLE)
         for column in range(0, span, lanes(dots)):
             x, g = load_wide(rows[0], column, span), load_wide(rows[1], column, span)
@@ -258,9 +263,9 @@ def _weigh(
     if ff > 0:
         length = np.sqrt(ff)
         keep, gain = _travel(space, retraction, rows, xx, xf, length, min(rate * length, longest))
-        own = keep * keep * xx + gain * gain * ff
-        squares = own + 2 * keep * gain * xf
-        if squares < own / 2:
+        alone = keep * keep * xx + gain * gain * ff
+        squares = alone + 2 * keep * gain * xf
+        if squares < alone / 2:
             numbers[CAREFUL] = 1
             _, squares = _summed(rows, width, followed, keep, gain, numbers)
         if space == SPHERE or squares > bound * bound:
@@ -270,10 +275,10 @@ def _weigh(
         if not (0.5 < keep < 2 and abs(gain) < 1e30):
             numbers[CAREFUL] = 1
         if space == LORENTZ:
-            numbers[TIME] = np.sqrt(1 + squares)
-    numbers[0], numbers[1], numbers[2] = followed
-    numbers[3], numbers[4], numbers[5] = stored
-    numbers[6], numbers[7] = keep, gain
+            numbers[TIME] = np.sqrt(1 + squares) / rows[3]
+    numbers[0], numbers[1], numbers[2] = followed[0] * rows[3], followed[1], followed[2]
+    numbers[3], numbers[4], numbers[5] = stored[0] * rows[3], stored[1], stored[2]
+    numbers[6], numbers[7] = keep, gain / rows[3]
 
 
 @kernel
@@ -281,10 +286,11 @@ def move_rows(
     first_task: int,
     last_task: int,
     tag: Any,
-    retraction: int,
     addresses: Any,
+    radii: Any,
     weights: Any,
     scales: Any,
+    retraction: int,
     width: int,
     step_size: float,
     longest: float,
@@ -296,21 +302,20 @@ def move_rows(
     blocks = -(-height // BLOCK)
     for task in range(first_task, last_task):
         index, top = task // blocks, task % blocks * BLOCK
-        gradient, momentum, point = addresses[0, index], addresses[1, index], addresses[2, index]
         mix, scratch[:] = advance(start(weights), 4 * index), 0.0
-        bottom, has_momentum = min(top + BLOCK, height), momentum != 0
+        bottom, has_momentum = min(top + BLOCK, height), addresses[1, index] != 0
         for row in range(top, bottom):
-            rows = _rows(point, gradient, momentum, row * width + skipped, scales)
+            rows = _rows(addresses, radii, index, row, row * width + skipped, scales)
             numbers = advance(start(scratch), (row - top) * NUMBERS)
             _add_dots(rows, has_momentum, width - skipped, numbers)
         for row in range(top, bottom):
-            rows = _rows(point, gradient, momentum, row * width + skipped, scales)
+            rows = _rows(addresses, radii, index, row, row * width + skipped, scales)
             numbers = advance(start(scratch), (row - top) * NUMBERS)
             limits = step_size / scales[index, row], longest, bound
             _weigh(space, retraction, rows, width - skipped, mix, limits, numbers)
         for row in range(top, bottom):
             # Masked stores are slow, so the time is written with the rest, and then put right.
-            rows = _rows(point, gradient, momentum, row * width, scales)
+            rows = _rows(addresses, radii, index, row, row * width, scales)
             numbers = advance(start(scratch), (row - top) * NUMBERS)
             if numbers[CAREFUL]:
                 _write_wide(rows, has_momentum, width, numbers)

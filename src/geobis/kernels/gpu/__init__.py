@@ -10,7 +10,7 @@ from torch import Tensor
 
 from geobis.kernels import reference
 from geobis.kernels.gpu import cells, givens, probes, rows, sampling
-from geobis.kernels.matrices import Matrices, is_plain
+from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import LARGEST_SMALL_CELL, CellStep
 
 ASYNCHRONOUS = True
@@ -32,8 +32,7 @@ def _on_its_device(launcher: Callable[Arguments, Result]) -> Callable[Arguments,
 
 
 transpose = reference.transpose
-divide_rows = reference.divide_rows
-scale_rows = reference.scale_rows
+combine = reference.combine
 mix = reference.mix
 mix_in_frame = reference.mix_in_frame
 frame_sizes = reference.frame_sizes
@@ -53,10 +52,7 @@ draw_independently = _on_its_device(sampling.draw_independently)
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
-    like = tensors[0]
-    if all(is_plain(tensor, like.dtype) and tensor.device == like.device for tensor in tensors):
-        return torch.stack(torch._foreach_norm(list(tensors), math.inf))
-    return reference.peaks(tensors)
+    return torch.stack(torch._foreach_norm(list(tensors), math.inf))
 
 
 def turn_cells(step: CellStep) -> None:

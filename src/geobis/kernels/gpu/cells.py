@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from geobis.kernels import signs
-from geobis.kernels.gpu.parts import locate, parts_of, tile
-from geobis.kernels.matrices import Matrices, stored_alike
+from geobis.kernels.gpu.parts import locate, tile
+from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import GENERATOR_CAP, Blend, CellStep
 from geobis.kernels.pairs import cell_slots
 from geobis.kernels.reference import generators
@@ -238,20 +238,26 @@ class _Launcher:
 
     def products(self, blend: Blend) -> Tensor:
         """A partial sum for each cell and span."""
-        like, weights = self.points.like, [*blend.followed, *blend.stored]
+        like, weights = self.points.like, [*blend.followed.weights(), *blend.stored.weights()]
         if each := any(isinstance(weight, Tensor) for weight in weights):
             shape = self.order.shape[:1]
             weights = [w if isinstance(w, Tensor) else like.new_full(shape, w) for w in weights]
         partial = like.new_empty(*self.grid, self.size, self.size)
         stacks = [
-            stack and parts_of(stack) for stack in (blend.gradient, blend.momentum, self.points)
+            stack and tuple(stack.parts) for stack in (blend.gradient, blend.momentum, self.points)
         ]
         operands = *stacks, self.order, partial, self.healthy, tuple(weights), *self.sizes, each
         products[self.grid](*operands, *self.constants, **self.options)
         return partial
 
     def update(self, stacks: Sequence[Matrices], increments: Tensor) -> None:
-        operands = tuple(map(parts_of, stacks)), increments, self.order, self.healthy, *self.sizes
+        operands = (
+            tuple(tuple(stack.parts) for stack in stacks),
+            increments,
+            self.order,
+            self.healthy,
+            *self.sizes,
+        )
         update[*self.grid, len(stacks)](*operands, *self.constants, **self.options)
 
 
@@ -267,7 +273,6 @@ def _signs_as_products(partial: Tensor, step: CellStep) -> Tensor:
 
 def turn_cells(step: CellStep) -> None:
     """Three launches, for any number of matrices."""
-    stored_alike(*step.operands)
     points, scales, size = step.points, step.scales.contiguous(), step.cell_size
     launcher = _Launcher(points, step.order, step.cells, step.blend.healthy)
     partial = launcher.products(step.blend)

@@ -5,18 +5,6 @@ A table of addresses would need a copy from the host at each step, which a CUDA 
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
-from geobis.kernels.matrices import Matrices
-
-
-def parts_of(matrices: Matrices) -> tuple[Tensor, ...]:
-    """The argument for a stack. Kernels read it as it is stored."""
-    if matrices.addresses is None:
-        raise RuntimeError(
-            "A weight and its state differ in type or device. Build a new optimizer."
-        )
-    return tuple(matrices.parts)
 
 
 @triton.jit

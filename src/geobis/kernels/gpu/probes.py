@@ -9,8 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.gpu.parts import locate, parts_of, tile
-from geobis.kernels.matrices import Matrices, stored_alike
+from geobis.kernels.gpu.parts import locate, tile
+from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Seam
 
 TILE = 32
@@ -112,8 +112,11 @@ def probe_generators(
     (count, height, width), number = points.shape, len(probes)
     if count > MOST_MATRICES:
         return reference.probe_generators(points, vectors, probes, over_rows, over_columns)
-    transposed = stored_alike(points, vectors)
-    stacks, sums = (parts_of(points), parts_of(vectors)), probes.new_empty(count, 2, number, width)
+    transposed = points.transposed
+    stacks, sums = (
+        (tuple(points.parts), tuple(vectors.parts)),
+        probes.new_empty(count, 2, number, width),
+    )
     grid = triton.cdiv(width, TILE), count, number // 4
     sum_rows[grid](*stacks, probes, sums, probes.stride(0), height, width, transposed, TILE)
     sums = over_rows(sums) if over_rows else sums

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from geobis.kernels.gpu.parts import locate, parts_of
+from geobis.kernels.gpu.parts import locate
 from geobis.kernels.matrices import Matrices
 
 # The entries that a program takes at once. A narrow table has many rows in them.
@@ -46,7 +46,7 @@ def multiply_rows(
 def _multiply(left: Matrices, right: Matrices, results: Tensor, root: bool) -> Tensor:
     span = min(BLOCK, triton.next_power_of_2(left.columns))
     programs = left.count * triton.cdiv(left.rows, BLOCK // span)
-    operands = parts_of(left), parts_of(right), results
+    operands = tuple(left.parts), tuple(right.parts), results
     multiply_rows[(programs,)](*operands, *left.shape, root, BLOCK // span, span)
     return results
 
@@ -57,9 +57,6 @@ def row_sizes(matrices: Tensor) -> Tensor:
 
 
 def row_products(left: Matrices, right: Matrices) -> Tensor:
-    for each in (left, right):
-        if each.transposed:
-            each.joined()
     return _multiply(left, right, left.like.new_empty(left.shape[:2], dtype=torch.float64), False)
 
 
@@ -91,6 +88,6 @@ def adopt(masters: Matrices, halves: Matrices) -> Tensor:
     entries = masters.rows * masters.columns
     changed = masters.like.new_empty(masters.count, triton.cdiv(entries, RUN), dtype=torch.bool)
     adopt_run[changed.shape[::-1]](
-        parts_of(masters), parts_of(halves), changed, entries, RUN, BLOCK
+        tuple(masters.parts), tuple(halves.parts), changed, entries, RUN, BLOCK
     )
     return changed

@@ -1,8 +1,10 @@
 """Adam, with a momentum whose memory lengthens while the gradients are noise."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from operator import itemgetter
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
@@ -10,16 +12,16 @@ from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
 from geobis.geometry.base import Direction
-from geobis.geometry.layout import local_part
+from geobis.geometry.layout import is_sharded, local_part
 from geobis.geometry.stiefel import matrix_sizes
 from geobis.kernels.matrices import is_wrapper
 from geobis.kernels.operands import Mix
 from geobis.optim.batch import Batch
+from geobis.optim.binding.members import Slot, State, each_matrix, each_point, each_size
+from geobis.optim.binding.options import Options, check_number, is_on, switched_on
 from geobis.optim.guard import Clearance
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.plan.options import Options, check_number, is_on, switched_on
-from geobis.optim.plan.passes import Pass, State
-from geobis.optim.rules.base import Rule
+from geobis.optim.rule import FreeStep, Rule
 
 MEMORY = 0.99
 # The noise is measured this often.
@@ -34,9 +36,32 @@ LONGEST_SHARE = 0.5
 NOISELESS_FALL = 10.0
 # A gain changes its weight by this share of what the rest of the step does.
 GAIN_SHARE = 0.25
+GAIN_SLOTS = {
+    "gain_momentum": Slot(each_point, by_row=True),
+    "gain_rms": Slot(each_point, nonnegative=True, by_row=True),
+    "reset_step": Slot(each_point, nonnegative=True),
+}
+_FREE_STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
+
+
+@lru_cache
+def _roots(decay: float, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    """PyTorch takes longer to turn a number into a tensor than to multiply by it."""
+    return torch.tensor([decay**0.5, (1 - decay) ** 0.5], dtype=dtype, device="cpu").unbind()
 
 
 class AdamRule(Rule):
+    slots: ClassVar = GAIN_SLOTS | {
+        "momentum": Slot(required=True),
+        "gradient_rms": Slot(
+            each_size, per_side=True, required=True, nonnegative=True, by_row=True
+        ),
+        "pace": Slot(each_matrix, start=1.0, nonnegative=True),
+    }
+    free_slots: ClassVar = {
+        "exp_avg": Slot(required=True),
+        "exp_avg_sq": Slot(required=True, nonnegative=True),
+    }
     normalised = True
 
     def __init__(self, group: Mapping[str, Any]) -> None:
@@ -55,136 +80,130 @@ class AdamRule(Rule):
         # A dead row's momentum must fade faster than its divisor, or its steps would grow.
         self.least_pace = (1 - min(float(group["memory"]), self.second_decay)) / self.intake
 
-    @classmethod
-    def state_keys(cls, passes: Sequence[Pass]) -> list[str]:
-        if not passes:
-            return ["step", "exp_avg", "exp_avg_sq"]
-        return ["step", "momentum", *(each.key("gradient_rms") for each in passes)]
-
     def advance(self, batch: Batch) -> Direction:
-        sizes, ages = batch.gradient_sizes(), batch.ages()
-        rms = self._running_rms(batch, batch.this_pass.key("gradient_rms"), sizes, ages)
-        followed = stored = Mix(self.decay, self.sign * self.intake)
+        sizes, rms = batch.gradient_sizes(), batch.numbers("gradient_rms")
+        scales, step, decay = self._divisors(rms, sizes, batch.ages), batch.step, self.decay
+        followed = stored = Mix(decay, intake := self.sign * self.intake)
         if self.least_pace < 1 and not batch.geometry.rowwise:
-            followed, stored = self._paced(self._pace(batch, sizes, rms), batch.step)
-        return Direction(batch.blend(followed, stored), self._divisors(rms, ages))
+            # At a pace of 1 both are the usual momentum. These are their weights at a pace of 0.
+            pace, now = self._pace(batch, sizes, rms), 1 - decay**step
+            # A long average lags, and rings in steep directions unless the newest counts more.
+            followed = Mix(decay, intake, Mix(decay**2, intake * (decay + now)), pace)
+            # The stored mean stays as it is, and only its weight grows.
+            growth = now / (1 - decay ** (step - 1 + (step == 1)))
+            stored = Mix(decay, intake, Mix(growth, 0.0), pace)
+        return Direction(batch.blend(followed, stored), scales)
 
-    def _running_rms(self, batch: Batch, key: str, sizes: Tensor, ages: Any) -> Tensor:
+    def _divisors(self, rms: Tensor, sizes: Tensor, ages: Any) -> Tensor:
+        """Take the sizes into their running root mean square, and say what to divide by."""
         # The root is kept, since the mean square of a large gradient would overflow.
-        rms = batch.read(key, 0.0).mul_(math.sqrt(self.second_decay))
-        batch.write(key, rms.hypot_(sizes * math.sqrt(1 - self.second_decay)))
-        return rms.mul_((1 - self.second_decay**ages) ** -0.5)
-
-    def _divisors(self, rms: Tensor, ages: Any) -> Tensor:
+        kept, taken = _roots(self.second_decay, rms.dtype)
+        rms.mul_(kept).hypot_(sizes * taken)
         # The momentum's correction for bias goes in here, which spares a pass over the momentum.
-        divisors = rms.add_(self.eps).mul_(self.momentum_weight(ages))
-        return divisors.clamp_(min=torch.finfo(rms.dtype).tiny)
+        weight = 1 - self.decay**ages
+        factor = weight * (1 - self.second_decay**ages) ** -0.5
+        least = weight * max(self.eps, torch.finfo(rms.dtype).tiny / self.intake)
+        if isinstance(ages, Tensor):
+            return (rms * factor + least).to(rms.dtype)
+        return torch.rsub(rms, least, alpha=-factor)
 
     def advance_gain(self, batch: Batch) -> Tensor:
         # The rate is an entry's step. An entry is about the radius over the root of this length.
-        points, parts = batch.points, 1 + batch.points.like.is_complex()
-        length = parts * points.columns if batch.geometry.rowwise else points.rows
-        assert batch.radii is not None
-        return self.relative_gain_step(batch) * (self.lr * math.sqrt(length)) / batch.radii
+        length = batch.points.columns if batch.geometry.rowwise else batch.points.rows
+        return self.relative_gain_step(batch) * (batch.lr * math.sqrt(length)) / batch.radii
 
     def relative_gain_step(self, batch: Batch) -> Tensor:
         """The step of a scalar Adam, for each unit of relative change in the weight."""
-        slopes, ages, key = batch.gain_slopes(), batch.ages(), batch.this_pass.part_key
-        mean = batch.read(key("gain_momentum"), 0.0).lerp_(self.sign * slopes, self.intake)
-        batch.write(key("gain_momentum"), mean)
-        rms = self._running_rms(batch, key("gain_rms"), slopes, ages)
-        return mean.div_(self._divisors(rms, ages)).mul_(-GAIN_SHARE)
-
-    def _paced(self, pace: Tensor, step: Any) -> tuple[Mix, Mix]:
-        """What is followed, and what is stored. At a pace of 1 both are the usual momentum."""
-
-        def between(slowest: Any, usual: float) -> Tensor:
-            if isinstance(slowest, Tensor):
-                return slowest + pace * (usual - slowest)
-            return torch.rsub(pace, slowest, alpha=slowest - usual)
-
-        now, before = self.momentum_weight(step), self.momentum_weight(step - 1 + (step == 1))
-        # A long average lags, and rings in steep directions unless the newest gradient counts more.
-        intake = self.sign * self.intake
-        newest = intake * (self.decay + now)
-        followed = Mix(between(self.decay**2, self.decay), between(newest, intake))
-        # At a pace of 0 the stored mean stays as it is, and only its weight grows.
-        return followed, Mix(between(now / before, self.decay), between(0.0, intake))
+        slopes = batch.gain_slopes()
+        mean = batch.numbers("gain_momentum").lerp_(self.sign * slopes, self.intake)
+        return mean / self._divisors(batch.numbers("gain_rms"), slopes, batch.ages) * -GAIN_SHARE
 
     def _pace(self, batch: Batch, sizes: Tensor, rms: Tensor) -> Tensor:
         """How far each matrix's stored momentum moves towards the usual one: less under noise."""
-        key = batch.this_pass.part_key("pace")
-        pace, step = batch.read(key, 1.0), batch.step
+        pace, step = batch.numbers("pace"), batch.step
         # A CUDA graph cannot branch, so it measures at every step, and keeps what is due.
         due = step % PACE_INTERVAL == 0
         if due is not False and not batch.this_pass.side:
-            mean = batch.tangent_sizes(batch.momentum) / self.momentum_weight(step - 1)
-            newest = matrix_sizes(sizes)
+            mean = batch.tangent_sizes(batch.matrices("momentum")) / self.momentum_weight(step - 1)
+            newest, rms = matrix_sizes(sizes), rms * (1 - self.second_decay**step) ** -0.5
             signal, fall = ((matrix_sizes(part) / newest).square_() for part in (mean, rms))
             fresh = (signal * (PACE_FACTOR / self.intake)).maximum((fall / NOISELESS_FALL) ** 2)
             fresh = fresh.flatten().nan_to_num_(1.0).clamp_(self.least_pace, 1)
-            batch.write(key, pace := fresh if due is True else fresh.where(due, pace))
-        return pace.clamp_(min=1 / (LONGEST_SHARE * step * self.intake)).clamp_(self.least_pace, 1)
+            pace.copy_(fresh if due is True else fresh.where(due, pace))
+        young = 1 / (LONGEST_SHARE * step * self.intake)
+        if isinstance(young, Tensor):
+            return pace.clamp(min=young).clamp_(self.least_pace, 1)
+        return pace.clamp(min(max(young, self.least_pace), 1), 1)
 
-    def step_euclidean(
-        self,
-        weights: list[Tensor],
-        gradients: list[Tensor],
-        states: list[State],
-        clearance: Clearance,
-    ) -> None:
+    def bind_free(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[State]
+    ) -> FreeStep:
         for weight, state in zip(weights, states, strict=True):
-            if "step" not in state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=weight.device)
-                state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight) for _ in "12")
-            state["step"] = torch.as_tensor(
-                state["step"], dtype=torch.float32, device=weight.device
-            )
-            for key in ("exp_avg", "exp_avg_sq"):
+            step = state.get("step", 0)
+            state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
+            for key in self.free_slots:
+                if key not in state:
+                    state[key] = torch.zeros_like(weight)
                 # A loaded state may come from a model that was stored otherwise.
-                if state[key].stride() != weight.stride():
+                elif state[key].stride() != weight.stride():
                     state[key] = torch.empty_like(weight).copy_(state[key])
-        weights = [local_part(weight) for weight in weights]
-        gradients = [gradient.to_dense() for gradient in gradients]
-        means = [local_part(state["exp_avg"]) for state in states]
-        squares = [local_part(state["exp_avg_sq"]) for state in states]
         # The fused kernel walks memory, so all its operands must be laid out alike.
         fused = all(
             weight.device.type in ("cpu", "cuda")
             and weight.is_floating_point()
             and not is_wrapper(weight)
-            and weight.stride() == gradient.stride() == mean.stride() == square.stride()
-            for weight, gradient, mean, square in zip(
-                weights, gradients, means, squares, strict=True
+            and not gradient.is_sparse
+            and weight.stride() == gradient.stride() == local_part(state["exp_avg"]).stride()
+            for weight, gradient, state in zip(
+                map(local_part, weights), gradients, states, strict=True
             )
         )
-        adam(
-            weights,
-            gradients,
-            means,
-            squares,
-            [],
-            [state["step"] for state in states],
-            foreach=False,
-            fused=fused,
-            found_inf=None if clearance.healthy is None else (~clearance.healthy).float(),
-            has_complex=any(weight.is_complex() for weight in weights),
-            decoupled_weight_decay=True,
-            amsgrad=False,
-            beta1=self.decay,
-            beta2=self.second_decay,
-            lr=self.lr,
-            weight_decay=self.weight_decay,
-            # Below this, a gradient's square is zero in its type, and only eps would divide it.
-            eps=max(
-                self.eps, *(torch.finfo(kind).tiny ** 0.5 for kind in {w.dtype for w in weights})
-            ),
-            maximize=self.maximize,
+        # Below this, a gradient's square is zero in its type, and only eps would divide it.
+        least = max(torch.finfo(kind).tiny ** 0.5 for kind in {w.dtype for w in weights})
+        return partial(_step_free, fused, least, fused and not any(map(is_sharded, weights)))
+
+
+def _step_free(
+    fused: bool,
+    least_eps: float,
+    as_they_are: bool,
+    rule: AdamRule,
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    states: list[State],
+    lr: Any,
+    clearance: Clearance,
+) -> None:
+    means, squares, steps = map(list, zip(*map(_FREE_STATE, states), strict=True))
+    if not as_they_are:
+        weights, means, squares = (
+            list(map(local_part, each)) for each in (weights, means, squares)
         )
-        if clearance.peak > 1e15:
-            # An overflowed mean square would stay infinite, and freeze its entry for ever.
-            real = [torch.view_as_real(part) if part.is_complex() else part for part in squares]
-            torch._foreach_clamp_max_(real, [torch.finfo(part.dtype).max for part in real])
+        gradients = [gradient.to_dense() for gradient in gradients]
+    adam(
+        weights,
+        gradients,
+        means,
+        squares,
+        [],
+        steps,
+        foreach=False,
+        fused=fused,
+        found_inf=None if clearance.healthy is None else (~clearance.healthy).float(),
+        has_complex=not fused and any(map(Tensor.is_complex, weights)),
+        decoupled_weight_decay=True,
+        amsgrad=False,
+        beta1=rule.decay,
+        beta2=rule.second_decay,
+        lr=lr,
+        weight_decay=rule.weight_decay,
+        eps=max(rule.eps, least_eps),
+        maximize=rule.maximize,
+    )
+    if clearance.peak > 1e15:
+        # An overflowed mean square would stay infinite, and freeze its entry for ever.
+        real = [torch.view_as_real(part) if part.is_complex() else part for part in squares]
+        torch._foreach_clamp_max_(real, [torch.finfo(part.dtype).max for part in real])
 
 
 class Adam(ManifoldOptimizer):

@@ -1,46 +1,43 @@
 """Muon: the matrix sign of the momentum, taken cell by cell."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from collections.abc import Mapping
+from typing import Any, ClassVar, Unpack
 
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from geobis.geometry.base import Direction
 from geobis.optim.batch import Batch
-from geobis.optim.guard import Clearance
+from geobis.optim.binding.members import State
+from geobis.optim.binding.options import Options, check_number, switched_on
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.plan.options import Options, check_number, switched_on
-from geobis.optim.plan.passes import Pass, State
-from geobis.optim.rules.adam import AdamRule
+from geobis.optim.rule import FreeStep
+from geobis.optim.rules.adam import GAIN_SLOTS, AdamRule
 from geobis.optim.rules.sgd import SGDRule
 
 
 class MuonRule(SGDRule):
     """SGD's momentum under a sign. Gains and free weights get Adam."""
 
+    slots: ClassVar = SGDRule.slots | GAIN_SLOTS
+    free_slots = AdamRule.free_slots
+    signed = True
+
     def __init__(self, group: Mapping[str, Any]) -> None:
         super().__init__(group)
         self._adam = AdamRule({**group, "nesterov": False, "memory": 0.0})
 
-    @classmethod
-    def state_keys(cls, passes: Sequence[Pass]) -> list[str]:
-        return (SGDRule if passes else AdamRule).state_keys(passes)
-
     def advance(self, batch: Batch) -> Direction:
-        return super().advance(batch)._replace(signed=True)
+        return Direction(batch.blend(*self.mixes), signed=True)
 
     def advance_gain(self, batch: Batch) -> Tensor:
-        return self.lr * self._adam.relative_gain_step(batch)
+        return batch.lr * self._adam.relative_gain_step(batch)
 
-    def step_euclidean(
-        self,
-        weights: list[Tensor],
-        gradients: list[Tensor],
-        states: list[State],
-        clearance: Clearance,
-    ) -> None:
-        self._adam.step_euclidean(weights, gradients, states, clearance)
+    def bind_free(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[State]
+    ) -> FreeStep:
+        step = self._adam.bind_free(weights, gradients, states)
+        return lambda rule, *operands: step(rule._adam, *operands)
 
 
 class Muon(ManifoldOptimizer):

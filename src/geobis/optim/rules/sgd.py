@@ -1,7 +1,7 @@
 """Gradient descent, with momentum."""
 
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Any, ClassVar, Unpack
 
 import torch
 from torch import Tensor
@@ -12,19 +12,23 @@ from geobis.geometry.layout import local_part
 from geobis.kernels.operands import JUST_GRADIENT, Mix, gated
 from geobis.kernels.reference import mix_tensors
 from geobis.optim.batch import Batch
+from geobis.optim.binding.members import Slot, State, each_point
+from geobis.optim.binding.options import Options, check_number, is_on, switched_on
 from geobis.optim.guard import Clearance
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.plan.options import Options, check_number, is_on, switched_on
-from geobis.optim.plan.passes import State
-from geobis.optim.rules.base import Rule
+from geobis.optim.rule import FreeStep, Rule
 
 
 class SGDRule(Rule):
+    slots: ClassVar = {"momentum": Slot(), "gain_momentum": Slot(each_point, by_row=True)}
+    free_slots: ClassVar = {"momentum_buffer": Slot()}
+
     def __init__(self, group: Mapping[str, Any]) -> None:
         super().__init__(group)
         check_number("momentum", group["momentum"], below=1)
         self.decay, self.intake = float(group["momentum"]), 1.0
         self.nesterov = is_on(group, "nesterov")
+        self.mixes = self._mixes()
 
     def _mixes(self) -> tuple[Mix, Mix | None]:
         """What is followed, and what is stored."""
@@ -35,31 +39,34 @@ class SGDRule(Rule):
         return ahead if self.nesterov else stored, stored
 
     def advance(self, batch: Batch) -> Direction:
-        return Direction(batch.blend(*self._mixes()))
+        return Direction(batch.blend(*self.mixes))
 
     def advance_gain(self, batch: Batch) -> Tensor:
         # With the gradient's part along the weight, the step is gradient descent over all scales.
-        (followed, stored), slopes = self._mixes(), batch.gain_slopes()
+        (followed, stored), slopes = self.mixes, batch.gain_slopes()
         if stored is None:
             slopes = slopes * followed.gradient
         else:
-            mean = batch.read(key := batch.this_pass.part_key("gain_momentum"), 0.0)
-            slopes = mix_tensors(mean, slopes, followed, stored, None)
-            batch.write(key, mean)
-        assert batch.radii is not None
-        squares = batch.geometry.products(batch.points, batch.points) * batch.radii * batch.radii
-        return (-self.lr * slopes / squares).nan_to_num_().to(slopes.dtype)
+            slopes = mix_tensors(batch.numbers("gain_momentum"), slopes, followed, stored, None)
+        squares = batch.geometry.products(batch.points, batch.points)
+        return (-batch.lr * slopes / squares).nan_to_num_().to(slopes.dtype)
 
-    def step_euclidean(
+    def bind_free(
+        self, weights: list[Tensor], gradients: list[Tensor], states: list[State]
+    ) -> FreeStep:
+        return SGDRule._step_free
+
+    def _step_free(
         self,
         weights: list[Tensor],
         gradients: list[Tensor],
         states: list[State],
+        lr: Any,
         clearance: Clearance,
     ) -> None:
-        (followed, stored), healthy = self._mixes(), clearance.healthy
+        (followed, stored), healthy = self.mixes, clearance.healthy
         # Without a momentum to mix it with, the gradient's weight goes into the rate.
-        rate = self.lr * float(followed.gradient) if stored is None else self.lr
+        rate = lr * followed.gradient if stored is None else lr
         for weight, gradient, state in zip(weights, gradients, states, strict=True):
             # PyTorch adds a sparse tensor in the wrong place if the other has a storage offset.
             if gradient.is_sparse and (stored is not None or weight.storage_offset()):
@@ -72,7 +79,7 @@ class SGDRule(Rule):
             local = local_part(weight)
             moved = local if healthy is None else local.clone()
             if self.weight_decay:
-                moved.mul_(1 - self.lr * self.weight_decay)
+                moved.mul_(1 - lr * self.weight_decay)
             if isinstance(rate, Tensor):
                 moved.addcmul_(gradient, rate, value=-1)
             else:

@@ -1,0 +1,1 @@
+"""What is settled before a step: options, plans, and the checks of tensors."""

@@ -1,0 +1,190 @@
+"""Checking a parameter group, and recording in it how its parameters will be stepped."""
+
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from geobis.designs.budgets import count_blocks
+from geobis.designs.catalogue import check_limit
+from geobis.geometry.givens import PAIR_BLOCKS
+from geobis.optim.binding.limits import check_arrays
+from geobis.optim.binding.members import members_of, names_in, passes_of, shape_of
+from geobis.optim.binding.options import (
+    DEFAULTS,
+    OPTIONAL,
+    check_options,
+    constraint_of,
+    optional_options,
+    plain,
+)
+from geobis.optim.binding.passes import Pass
+from geobis.optim.binding.plans import make_plans
+
+Group = dict[str, Any]
+
+# The options that a plan depends on.
+PLANNED = [key for key in DEFAULTS if key not in ("seed", "statistics")]
+# Classes of geoopt, by the names of ours that mean the same.
+_PEERS = {
+    "orthogonal": "Stiefel",
+    "grassmann": "Stiefel",
+    "rotation": "Stiefel",
+    "spd": "SymmetricPositiveDefinite",
+    "sphere": "Sphere",
+    "lorentz": "Lorentz",
+    "poincare": "PoincareBall",
+    "euclidean": "Euclidean",
+}
+
+
+def permanent_options(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that fix the form of the state, with None for those that are not set."""
+    if group["manifold"] == "euclidean":
+        # It only inherits the others.
+        return {"manifold": "euclidean"}
+    fixed = {key: plain(group[key]) for key in ("manifold", "shape", "side")}
+    return fixed | dict.fromkeys(OPTIONAL) | optional_options(group)
+
+
+@contextmanager
+def about(name: str) -> Iterator[None]:
+    """Put the parameter's name in front of any complaint."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+
+
+def plan_new_group(group: Group, position: int, defaults: Group, signed: bool) -> None:
+    """Check a new group and its starting weights, and plan it for a rule that may be `signed`."""
+    if len(set(group["params"])) != len(group["params"]):
+        raise ValueError("params holds a parameter twice. List each parameter once.")
+    if group["manifold"] == "euclidean":
+        for key in PLANNED:
+            if key != "manifold" and group[key] not in (defaults[key], DEFAULTS[key]):
+                raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
+        for key, value in optional_options(group).items():
+            if value != defaults.get(key):
+                raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
+    _plan(group, position, signed)
+    for parameter, name in zip(group["params"], names_in(group, position), strict=True):
+        warn_of_foreign_manifold(parameter, name, group)
+        if group["manifold"] != "euclidean" and not parameter.is_meta:
+            check_on_manifold(parameter, name, group)
+    if group["statistics"]:
+        for member in members_of([group]).values():
+            check_statistics(member.name, member.passes)
+
+
+def check_statistics(name: str, passes: Sequence[Pass]) -> None:
+    """Refuse statistics where scoring every pair of rows would take too much memory."""
+    for each in passes:
+        if each.plan.blocks in PAIR_BLOCKS:
+            check_arrays(each.layout, each.layout.oriented[1], f"{name}: statistics=True")
+
+
+def warn_of_foreign_manifold(parameter: Tensor, name: str, group: Group) -> None:
+    """Other libraries hang a manifold on the parameter, where geobis does not look."""
+    if (theirs := getattr(parameter, "manifold", None)) is None:
+        return
+    kinds = [kind.__name__ for kind in type(theirs).__mro__]
+    manifold = group["manifold"]
+    # geoopt's k is the ball's curvature, but the square of the hyperboloid's radius.
+    k = abs(float(torch.as_tensor(getattr(theirs, "k", 1.0)).detach().flatten()[0]))
+    ours = optional_options(group).get("curvature", 1.0) ** (-1 if manifold == "lorentz" else 1)
+    if _PEERS.get(manifold) not in kinds or abs(k / ours - 1) > 1e-6:
+        warnings.warn(
+            f"{name} carries another library's manifold, {kinds[0]}, which geobis ignores: it will "
+            f"be trained with manifold={manifold!r}. Name its manifold and its curvature in "
+            "geobis.param_groups, or leave it to that library's optimizer.",
+            stacklevel=1,
+        )
+
+
+def warn_of_saturation(group: Group) -> None:
+    """Warn if Adam, whose generator has entries of about 1, would turn drawn planes too far."""
+    for each in passes_of(group):
+        plan, count = each.plan, each.block_count
+        if plan.blocks != "givens" or plan.budget == "scheduled" or not count:
+            continue
+        drawn = count_blocks(plan.budget, count)
+        if drawn < count and float(group["lr"]) * count / drawn > 1:
+            warnings.warn(
+                f"Drawing {drawn} of {count} blocks at lr={group['lr']} turns each drawn plane by "
+                "more than a radian, so the mean step falls short. Raise budget or lower lr.",
+                stacklevel=1,
+            )
+
+
+def replan(group: Group, position: int, signed: bool) -> None:
+    """Plan the group again if an option has changed, or if its plans are for other shapes.
+
+    That happens when a weight is resized or a lazy one is made, and under ZeRO, which copies one
+    process's groups to the others.
+    """
+    planned = group["planned_options"]
+    unchanged = planned == _planned_options(group)
+    if unchanged and list(map(shape_of, group["params"])) == group["parameter_shapes"]:
+        return
+    group.update({key: plain(group[key]) for key in PLANNED})
+    before = permanent_options(planned)
+    for key, value in permanent_options(group).items():
+        if value != before[key]:
+            raise ValueError(f"{key} cannot change in a run. Build a new optimizer.")
+    _plan(group, position, signed)
+
+
+def _planned_options(group: Group) -> dict[str, Any]:
+    return {key: group[key] for key in PLANNED} | optional_options(group)
+
+
+def _plan(group: Group, position: int, signed: bool) -> None:
+    check_options(group)
+    plans = []
+    for parameter, name in zip(group["params"], names_in(group, position), strict=True):
+        with about(name):
+            sides = [] if group["manifold"] == "euclidean" else make_plans(parameter, group, signed)
+        plans.append([plan._asdict() for plan in sides])
+    if group["share_budget"]:
+        _check_pool({**group, "plans": plans})
+    group["plans"], group["parameter_shapes"] = plans, list(map(shape_of, group["params"]))
+    group["planned_options"] = _planned_options(group)
+
+
+def _check_pool(group: Group) -> None:
+    draws, members = 0, members_of([group]).items()
+    for first, parameter in ((each, p) for p, m in members for each in m.passes if not each.side):
+        plan = first.plan
+        if plan.design == "dense" or parameter.device != group["params"][0].device:
+            raise ValueError(
+                "share_budget needs matrices with blocks to draw, all on one device. "
+                "Move the others to a group of their own."
+            )
+        if plan.budget != "scheduled":
+            draws += first.layout.count * count_blocks(plan.budget, first.block_count)
+        check_limit(plan.design, draws)
+
+
+def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
+    """Refuse a weight that is off its manifold."""
+    with about(name):
+        constraint = constraint_of(parameter, group)
+        near = constraint.holds(parameter)
+    if not near:
+        manifold, view = group["manifold"], {"shape": group["shape"], **optional_options(group)}
+        extra = "".join(f", {key}={value!r}" for key, value in view.items() if value is not None)
+        # Projecting without a radius would shrink or grow the weight, which is seldom meant.
+        scalable = "radius" in constraint.geometry.scale_options and "radius" not in view
+        scaled = scalable and constraint._replace(radius=None).holds(parameter)
+        advice = " To keep its own scale, give radius='start'." if scaled else ""
+        advice = f"{advice} {constraint.geometry.advice}".rstrip()
+        raise ValueError(
+            f"{name} is not on manifold={manifold!r}: its constraint error is "
+            f"{constraint.violation(parameter, padded=False):.2g}. Call "
+            f"geobis.project_(parameter, {manifold!r}{extra}) first, or build the groups with "
+            f"geobis.param_groups, which does.{advice}"
+        )

@@ -1,0 +1,1 @@
+"""State outside a step: saving, loading, migrating and resetting it."""

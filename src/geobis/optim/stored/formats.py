@@ -1,0 +1,86 @@
+"""The versions of the stored state, and the migrations between them."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from geobis.optim.binding.options import optional_options, plain
+
+# It is kept in each group, the only part of a state that every checkpoint format preserves.
+FORMAT_VERSION = 3
+
+
+def check_version(saved: Any) -> None:
+    """Refuse what no geobis optimizer saved, or only a later one."""
+    groups = saved.get("param_groups") if isinstance(saved, Mapping) else None
+    for group in groups if groups and isinstance(groups, Sequence) else [{}]:
+        version = group.get("format_version") if isinstance(group, Mapping) else None
+        if version is None:
+            raise ValueError(
+                "state_dict has no format_version, so no geobis optimizer saved it. "
+                "Load the model's weights alone, and start this optimizer afresh."
+            )
+        if version not in range(1, FORMAT_VERSION + 1):
+            raise ValueError(
+                f"state_dict has format_version {version!r}, and this geobis reads up to "
+                f"{FORMAT_VERSION}. Upgrade geobis."
+            )
+
+
+def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A state in today's format.
+
+    An Adam of version 1 keeps the usual momentum. Up to version 2 the moments also counted the
+    gradients' normal parts. They have today's shapes and units, and that excess fades by itself.
+    """
+    result = {**saved, "param_groups": [dict(group) for group in saved["param_groups"]]}
+    for group in result["param_groups"]:
+        if group["format_version"] == 1 and group.get("optimizer") == "Adam":
+            group["memory"] = 0.0
+            # A pickled optimizer also brings the defaults for later groups.
+            if "defaults" in saved:
+                result["defaults"] = {**saved["defaults"], "memory": 0.0}
+        if group["format_version"] < 3 and isinstance(group.get("planned_options"), Mapping):
+            # A key such as dim=1 was then the user's own, and no plan recorded it.
+            group["planned_options"] = {**group["planned_options"], **optional_options(group)}
+        group["format_version"] = FORMAT_VERSION
+    return result
+
+
+def grouped_as_saved(
+    groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]]
+) -> list[dict[str, Any]]:
+    """The live groups, arranged as they were saved if a grouped convolution was then one matrix.
+
+    Up to version 2, `param_groups` took it so. The stored weights and moments fit only that view,
+    so such a run goes on with it, through all its later checkpoints.
+    """
+    live = {
+        name: (parameter, group)
+        for group in groups
+        for name, parameter in zip(group.get("names", ()), group["params"], strict=False)
+    }
+    names = [name for group in saved for name in group.get("names", ())]
+    if sorted(names) != sorted(live):
+        return groups
+    regrouped, joined = [], []
+    for stored in saved:
+        if not (found := [live[name] for name in stored.get("names", ())]):
+            return groups
+        shape = plain(stored.get("shape"))
+        for name, (parameter, group) in zip(stored["names"], found, strict=True):
+            apart = len(group["shape"] or ()) == 3 and group["shape"][-1] == -1
+            if apart and shape == (len(parameter), -1):
+                joined.append(name)
+        parameters = [parameter for parameter, _ in found]
+        regrouped.append(
+            {**found[0][1], "params": parameters, "names": stored["names"], "shape": shape}
+        )
+    if not joined:
+        return groups
+    warnings.warn(
+        f"This state takes the grouped convolution {', '.join(joined)} for one matrix, and the run "
+        "goes on that way. To constrain each group, build a new optimizer and load no state.",
+        stacklevel=1,
+    )
+    return regrouped

@@ -1,0 +1,1 @@
+"""What knows about models: `param_groups`, LoRA, and timing a training step."""
