@@ -215,7 +215,7 @@ episodes = 1
     alone = command("reproduce", config, "--output", tmp_path / "one")
     # Only the first replica prints.
     both = torchrun("reproduce", config, "--output", tmp_path / "two")
-    assert both.count("adding") == alone.count("adding") > 0
+    assert both.count("mse") == alone.count("mse") > 0
     one, two = (read_records(tmp_path / name) for name in ("one", "two"))
     assert [record.machine["replicas"] for record in two] == [2, 2]
     for alone, shared in zip(one, two, strict=True):

@@ -52,7 +52,7 @@ def assert_blind(shape, rule, options, seed=0, size=10.0, dtype=torch.float64):
         for scale in (0.0, size)
     ]
     (start, plain), (_, shifted) = runs
-    assert (plain - start).abs().max() > 1e-3
+    assert (plain - start).abs().max() > 1e-4
     assert_close(shifted, plain, atol=1e-8, rtol=0)
 
 

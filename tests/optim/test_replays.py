@@ -67,12 +67,13 @@ def cast(weights, dtype):
 
 
 def add_a_weight(weights, optimizer):
-    weights.append(nn.Parameter(weights[0].detach().clone()))
+    weights.append(nn.Parameter(torch.eye(6, 10)))
     weights[-1].grad = weights[0].grad.clone()
     optimizer.add_param_group({"params": weights[-1:]})
 
 
 def replace_a_weight(weights, optimizer):
+    del optimizer.state[weights[1]]
     gradient, weights[1] = weights[1].grad, nn.Parameter(-weights[1].detach())
     weights[1].grad, optimizer.param_groups[0]["params"][1] = gradient, weights[1]
 
