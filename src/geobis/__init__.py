@@ -7,15 +7,16 @@ from geobis.designs.standalone import sample, water_fill
 from geobis.geometry.constraints import constraint_error, project_
 from geobis.geometry.maps import distance, expmap, logmap
 from geobis.optim.rules.adam import Adam
-from geobis.optim.rules.muon import Muon
 from geobis.optim.rules.sgd import SGD
 from geobis.recipes.costs import measure_costs
 from geobis.recipes.groups import param_groups
 from geobis.recipes.lora import lora_optimizer
+from geobis.recipes.muon import Muon
 from geobis.solvers.lbfgs import LBFGS
 
 # Stored pickles look for the optimizers under these names.
 sys.modules["geobis.optim.optimizers"] = sys.modules[__name__]
+vars(sys.modules["geobis.optim.rules.muon"])["Muon"] = Muon
 sys.modules["geobis.optim.lbfgs.optimizer"] = sys.modules[LBFGS.__module__]
 
 __all__ = [

@@ -9,7 +9,8 @@ own memory, so they may have radii.
 
 Two losses that agree on the manifold must give the same run. So nothing that a geometry returns may
 depend on a gradient's normal part, and an old normal part in the momentum must never turn tangent.
-Rotations carry the momentum along with the point, and the other moves project it at each step.
+Rotations carry the momentum along with the point, and the other moves project it at each step. Only
+under a sign on a sphere is it left as it is: see `SignedRows`.
 """
 
 from abc import ABC, abstractmethod
@@ -22,7 +23,7 @@ from torch import Tensor
 
 from geobis.geometry.layout import Layout
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, Seam
+from geobis.kernels.operands import Blend, Seam, widen
 from geobis.kernels.pairs import pair_count
 
 #: The number of a step. Inside a CUDA graph it lives on the device.
@@ -39,6 +40,10 @@ class Direction(NamedTuple):
     proxy_sizes: Tensor | None = None
     #: Follow the matrix sign, of the whole or of each cell. A step size is then a relative change.
     signed: bool = False
+    #: For a sign, from `Geometry.stirred`: 1 for each matrix that is to move, and 0 for the others.
+    stirred: Tensor | None = None
+    #: For a sign of cells, where the geometry `folds`: its memory, which starts as zeros.
+    whitener: Matrices | None = None
 
     def divisors(self, points: Matrices, unscaled: float, power: int = 1) -> Tensor:
         """For each row, its scale, or `unscaled` if there is none, times a power of its radius.
@@ -63,6 +68,8 @@ class Split(NamedTuple):
     folded: int = 0
     #: The blocks will be moved, all or by cells, and never read. The move may update the momentum.
     unread: bool = False
+    #: A gradient's tangent part is only rounding, if it is no larger a share of the whole.
+    rounding: float = 0.0
 
     def count_blocks(self, rows: int, columns: int) -> int:
         """The number of blocks in one matrix."""
@@ -179,6 +186,8 @@ class Geometry(ABC):
     )
     #: Each row is a point of its own, so a vector is valid, and rows can be stepped alone.
     rowwise = False
+    #: Each such row is a whole matrix, flattened, and the signs of its cells take a whitener.
+    folds = False
     #: A row of zeros is off the manifold, but one in a table may stand for padding.
     takes_zero_row = False
     #: Rounding errors add up over the steps, unless `correct` is called now and then.
@@ -234,6 +243,14 @@ class Geometry(ABC):
     def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
         """The same for a Euclidean gradient, which differs where momenta are held in a frame."""
         return self.tangent_sizes(points, gradient, step)
+
+    def stirred(
+        self, points: Matrices, gradient: Matrices, step: Count, rounding: float
+    ) -> Tensor | None:
+        """Which matrices' gradients have a tangent part. None if its blocks see to that."""
+        tangents = widen(self.gradient_sizes(points, gradient, step)).square().mean(1)
+        wholes = gradient.inner(gradient)[:, 0] / (points.rows * points.columns)
+        return (tangents > rounding**2 * wholes).to(points.like.dtype.to_real())
 
     @abstractmethod
     def frame(self, point: Tensor) -> Frame:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from geobis.geometry.base import Geometry
+from geobis.geometry.fixed_norm import FixedNorm
 from geobis.geometry.fixed_rank import FixedRank
 from geobis.geometry.hyperbolic import Lorentz, Poincare
 from geobis.geometry.isospectral import Isospectral
@@ -22,6 +23,7 @@ GEOMETRIES: dict[str, type[Geometry]] = {
     "rotation": Rotation,
     "spd": SPD,
     "fixed-rank": FixedRank,
+    "fixed-norm": FixedNorm,
 }
 
 

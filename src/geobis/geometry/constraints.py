@@ -97,7 +97,9 @@ def locate(tensor: Tensor, options: Mapping[str, Any]) -> Constraint:
             f"manifold={manifold!r} does not take {tensor.dtype}. "
             f"Convert the tensor to one of {list(geometry.dtypes)}."
         )
-    layouts = views_of(tensor.shape, options, geometry.rowwise)
+    if geometry.folds and tensor.ndim == 3 and options["shape"] is None:
+        options = {**options, "shape": tensor.shape}
+    layouts = views_of(tensor.shape, options, geometry.rowwise and not geometry.folds)
     turned = [geometry.passes(layout)[0] for layout in layouts]
     return Constraint(geometry, turned, radius_of(geometry, options))
 
@@ -124,9 +126,16 @@ def radius_of(geometry: Geometry, options: Mapping[str, Any]) -> float | None:
                 f"{name} does not fit manifold={options['manifold']!r}. Leave it out, or use one "
                 f"of {fitting}."
             )
+    if (size := options.get("grow_to")) is not None and (
+        not _is_positive(size) or gain or radius not in (None, "start")
+    ):
+        raise ValueError(
+            f"grow_to={size!r} is not valid. Give a positive number, and no radius or gain."
+        )
     if curvature:
         return float(curvature) ** -0.5
-    return None if gain or radius == "start" else float(radius or 1)
+    own = gain or radius == "start" or (geometry.folds and radius is None)
+    return None if own else float(radius or 1)
 
 
 def _padding(matrices: Tensor) -> Tensor:
@@ -150,11 +159,11 @@ def constraint_error(
     """How far a tensor is from its manifold. NaN if the tensor holds one.
 
     For `"orthogonal"` and `"grassmann"` it is the largest entry of |XᵀX − I|, and for `"sphere"`
-    the largest |‖x‖² − 1|. For `"lorentz"` it is the largest |⟨x, x⟩ + 1| / x₀², and for
-    `"poincare"` the largest ‖x‖² that is not below 1. A reflection adds 2 for `"rotation"`. For
-    `"spd"` it is the asymmetry over the largest entry, or 1 if the matrix is not safely positive
-    definite. For `"fixed-rank"` it is the first surplus singular value over the largest. For the
-    other manifolds it is 0.
+    the largest |‖x‖² − 1|. So it is for `"fixed-norm"`, with x a whole matrix over `radius`. For
+    `"lorentz"` it is the largest |⟨x, x⟩ + 1| / x₀², and for `"poincare"` the largest ‖x‖² that is
+    not below 1. A reflection adds 2 for `"rotation"`. For `"spd"` it is the asymmetry over the
+    largest entry, or 1 if the matrix is not safely positive definite. For `"fixed-rank"` it is the
+    first surplus singular value over the largest. For the other manifolds it is 0.
 
     It measures the matrix, not the layer. A convolution with orthonormal filters can stretch its
     input by as much as its kernel's size, unless the stride equals that size.

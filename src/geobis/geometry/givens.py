@@ -46,7 +46,7 @@ class Givens(Blocks):
         self.proxy_sizes, self.signed = direction.proxy_sizes, direction.signed
         # Kernels multiply by the weight and not by its point, so the radius divides twice.
         self.scales = direction.divisors(points, math.sqrt(2), 0 if self.signed else 2)
-        self._unit_rows = unit_rows
+        self._unit_rows, self._stirred = unit_rows, direction.stirred
 
     @cached_property
     def _product(self) -> Tensor:
@@ -121,7 +121,8 @@ class Givens(Blocks):
     ) -> None:
         # A sign has no size for a sampling weight to restore.
         weight = 1.0 if self.signed else weight
-        sample = order, cells, weight, step_size, self.split.retraction, self.signed
+        step_sizes = step_size if self._stirred is None else step_size * self._stirred
+        sample = order, cells, weight, step_sizes, self.split.retraction, self.signed
         self.kernels.turn_cells(CellStep(self.points, self.blend, self.scales, *sample))
 
     def move_all(self, step_size: float) -> None:

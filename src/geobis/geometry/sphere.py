@@ -6,8 +6,10 @@ from torch import Tensor
 from geobis.geometry.base import Blocks, Count, Direction, Split
 from geobis.geometry.factors import Factors, Product, dot, row_norms
 from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import LARGEST_SMALL_CELL
 from geobis.kernels.pairs import in_order
 from geobis.kernels.rotations import ANGLES
+from geobis.kernels.signs import matrix_sign
 
 TINY = 1e-37
 
@@ -50,6 +52,9 @@ class Sphere(Product):
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
         return super().tangent_sizes(points, _real(vectors), step)
 
+    def stirred(self, points: Matrices, gradient: Matrices, step: Count, rounding: float) -> None:
+        return None
+
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
         if (momentum := direction.blend.momentum) is not None and momentum.like.is_complex():
             direction = direction._replace(blend=direction.blend._replace(momentum=_real(momentum)))
@@ -62,16 +67,23 @@ class SignedRows(Blocks):
     """Follows the sign of a table, or of the matrix that each of its rows holds, cell by cell.
 
     Each gradient is projected, and the momentum is not. Its weak directions are what a sign lifts,
-    and a projection would fill them with the weight itself.
+    and a projection would fill them with the weight itself. A row whose gradient has no tangent
+    part rests, since a sign would make a full step of what little momentum it has left.
     """
 
     def __init__(self, points: Matrices, direction: Direction, split: Split) -> None:
-        blend, kernels = direction.blend, points.kernels
-        self._squares = kernels.row_products(points, points).clamp_(min=TINY)
-        along = kernels.row_products(blend.gradient, points) / self._squares
-        super().__init__(points, blend.settled(kernels.mix(blend, points, along)), split)
+        blend, products = direction.blend, points.kernels.row_products
+        self._squares = products(points, points).clamp_(min=TINY)
+        whole = products(blend.gradient, blend.gradient)
+        along = self._normal_share(products(blend.gradient, points))
+        self._stirred = along * along * self._squares < whole * (1 - split.rounding**2)
+        super().__init__(points, blend.settled(points.kernels.mix(blend, points, along)), split)
         if split.folded:
             self.matrices, self.rows = points.count * points.rows, split.folded
+
+    def _normal_share(self, products: Tensor) -> Tensor:
+        """The multiple of each row that a vector must lose, from their product."""
+        return products / self._squares
 
     def norms(self) -> Tensor:
         raise TypeError("A sign has no blocks to score.")
@@ -85,20 +97,33 @@ class SignedRows(Blocks):
     def move_cells(
         self, order: Tensor, cells: int, weight: float | Tensor, step_size: float
     ) -> None:
-        kernels, points, squares = self.kernels, self.points, self._squares
-        followed = self.blend.gradient.tensor.view(self.matrices, self.rows, -1)
-        signs = Matrices([kernels.sign_cells(followed, order, cells)], points.shape)
+        signs, products = self._signs(order, cells), self.kernels.row_products
+        keep, gain = self._weights(products(signs, self.points), products(signs, signs), step_size)
+        self.kernels.combine(self.points, keep, signs, gain)
+
+    def _signs(self, order: Tensor, cells: int) -> Matrices:
+        followed = self.blend.gradient
+        if not self.split.folded:
+            followed.scale(self._stirred.to(self._squares.dtype), None)
+        stack = followed.tensor.view(self.matrices, self.rows, -1)
+        if cells == 1 and self.rows > LARGEST_SMALL_CELL:
+            return Matrices([matrix_sign(stack)], followed.shape)
+        self.kernels.sign_cells(stack, order, cells)
+        return followed
+
+    def _weights(self, products: Tensor, signs: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
+        """Those of each row and of its sign in the new row, from the sign's two products."""
+        squares, radii, stirred = self._squares, self.points.radii, self._stirred
         # A sign is not quite tangent, so its tangent part is brought back to the matrix's norm.
-        along = kernels.row_products(signs, points) / squares
-        lengths = (kernels.row_products(signs, signs) - along * along * squares).clamp_(min=0)
-        typical = lengths if self.split.folded else lengths.mean(1, keepdim=True)
-        angles = ANGLES[self.split.retraction](
-            step_size * (lengths / typical.clamp(min=TINY)).sqrt_()
-        )
+        along = products / squares
+        typical = lengths = (signs - along * products).clamp_(min=0) * stirred
+        if not self.split.folded:
+            typical = lengths.sum(1, keepdim=True) / stirred.sum(1, keepdim=True).clamp_(min=1)
+        distances = step_size * (lengths / typical.clamp(min=TINY)).sqrt_()
+        angles = ANGLES[self.split.retraction](distances)
         gain = angles.sin().mul_((squares / lengths.clamp(min=TINY)).sqrt_()).neg_()
         keep = angles.cos() - gain * along
         # This also takes out the drift of the norm.
         norms = torch.where(squares > TINY, 1.0, angles.sin()) * squares.sqrt()
-        drift = (1 if points.radii is None else points.radii) / norms
-        drift = drift.where(angles > 0, 1.0)
-        kernels.combine(points, keep * drift, signs, gain * drift)
+        drift = ((1 if radii is None else radii) / norms).where(angles > 0, 1.0)
+        return keep * drift, gain * drift

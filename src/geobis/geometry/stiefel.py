@@ -90,6 +90,7 @@ class _Projected(Blocks):
             # A sign is not quite tangent, so its projection is brought back to the point's norm.
             tangent = project_tangent(self.point, matrix_sign(tangent), horizontal)
             tangent /= frobenius_norms(tangent).clamp_(min=1e-30) / math.sqrt(points.columns)
+            tangent *= 1 if direction.stirred is None else direction.stirred[:, None, None]
         elif points.radii is not None:
             tangent /= points.radii[..., None]
         self.tangent, self.horizontal = tangent, horizontal

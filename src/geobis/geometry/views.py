@@ -10,6 +10,8 @@ import torch
 
 from geobis.geometry.layout import FLATTENED, Layout
 
+STACKED = "To fix the norm of each matrix of a stack, as of experts, use manifold='fixed-norm'."
+
 
 def views_of(sizes: Sequence[int], options: Mapping[str, Any], vectors: bool) -> list[Layout]:
     """One layout, or one for each part that no reshape could give. `vectors` is for a table."""
@@ -34,6 +36,8 @@ def _viewed(sizes: tuple[int, ...], shape: Sequence[int] | None, vectors: bool) 
                 f"a tensor of shape {sizes} could be one matrix or a batch of them. Give "
                 f"shape=({sizes[0]}, -1) for one (a convolution), or shape={sizes} for a batch. "
                 "For a model's layers, geobis.param_groups(model, ...) knows the shapes."
+                + f" {STACKED}"
+                * (vectors and len(sizes) == 3)
             )
         if len(sizes) < least or not entries:
             raise ValueError(

@@ -81,6 +81,7 @@ class CellStep(NamedTuple):
     cells: int
     #: The sampling weight of a pair, for all matrices or for each.
     weight: float | Tensor
+    #: Also for all or for each.
     step_size: float | Tensor
     retraction: str
     signed: bool = False

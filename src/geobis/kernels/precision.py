@@ -89,3 +89,13 @@ class stepping(full_precision):
     """The same with no autograd, and outside inference mode, which would spoil new state."""
 
     _gradients = False
+
+
+@cache
+def rough_type(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """The quickest type for a product whose sign alone is wanted: bfloat16 in hardware."""
+    if device.type == "cuda":
+        quick = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        quick = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if quick and dtype is torch.float32 else dtype

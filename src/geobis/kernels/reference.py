@@ -246,7 +246,7 @@ def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
         # Every partition holds the imaginary diagonal, so it takes no sampling weight.
         generator.diagonal(dim1=-2, dim2=-1).div_(weight)
     norms = torch.linalg.vector_norm(widen(generator), dim=(-2, -1)).unsqueeze(-1)
-    factors = (GENERATOR_CAP / norms).clamp(max=weight * step.step_size)
+    factors = (GENERATOR_CAP / norms).clamp(max=weight * _by_matrix(step.step_size))
     if step.cell_size <= LARGEST_SMALL_CELL or (norms * factors).max() > SINGLE_PRECISION_NORM:
         generator = widen(generator)
     generator *= -factors.unsqueeze(-1).to(generator.real.dtype)
@@ -264,12 +264,23 @@ def turn_cells(step: CellStep) -> None:
 
 
 def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
-    if cell_count == 1:
-        return matrix_sign(vectors)
-    cells = _Cells(order, cell_count)
+    cells, tiny = _Cells(order, cell_count, ordered=True), torch.finfo(vectors.dtype).tiny
     taken = cells.take_padded(vectors)
+    taken /= taken.abs().amax((1, 2, 3), keepdim=True).clamp_(min=tiny)
     cells.add(vectors.zero_(), matrix_sign(taken.flatten(0, 1)).view_as(taken))
-    return vectors
+    return taken @ taken.mT
+
+
+def shrinking(grams: Tensor, share: float) -> Tensor:
+    """share·(I + Γ)⁻¹(I − Γ), which is that share of a Cayley transform."""
+    factors = INCREMENTS["cayley"](-2 * grams)
+    factors.diagonal(dim1=-2, dim2=-1).add_(1)
+    return factors.mul_(share)
+
+
+def shrink_cells(matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
+    cells = _Cells(order, grams.shape[1], ordered=True)
+    cells.add(matrices, shrinking(grams, share) @ cells.take_padded(matrices))
 
 
 def _chunks(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:

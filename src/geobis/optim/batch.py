@@ -5,7 +5,9 @@ be a copy that `store` writes back. A table with a sparse gradient is cut down t
 touches.
 """
 
+import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +16,11 @@ from torch import Tensor
 from geobis.designs.base import Allowance
 from geobis.designs.catalogue import DESIGNS
 from geobis.geometry.base import Blocks, Direction
-from geobis.geometry.layout import local_part
+from geobis.geometry.layout import Layout, local_part
 from geobis.kernels import HALF_TYPES, working_type
 from geobis.kernels.matrices import Matrices, is_plain
 from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, gated, widen
-from geobis.kernels.shards import Shards
+from geobis.kernels.shards import Pieces, Shards
 from geobis.optim.binding.checks import Checked
 from geobis.optim.binding.members import SLOTS, State
 from geobis.optim.binding.passes import Pass
@@ -32,6 +34,17 @@ RADIUS_TOLERANCE = 1e-4
 # A gain's logarithm moves at most this far in a step, and its radius stays clear of underflow.
 LONGEST_GAIN_STEP = 0.5
 RADIUS_BOUNDS = 1e-15, 1e15
+# A smaller share of a gradient is not told from the rounding of the sums that project it.
+ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-7}
+
+
+def _shard_of(layout: Layout, group: Any) -> Layout:
+    if not layout.folded:
+        return layout._replace(rows=layout.rows // group.size())
+    # Equal pieces, of which none lies in two matrices.
+    rows = layout.count * layout.folded // group.size()
+    piece, width = math.gcd(rows, layout.folded), layout.columns // layout.folded
+    return layout._replace(count=rows // piece, columns=piece * width, folded=piece)
 
 
 class Stage:
@@ -55,13 +68,22 @@ class Stage:
         self.names = [(options["seed"], m.position, 2 * each.part + each.side) for m in members]
         self.has_gain = bool(options.get("gain")) and each.last
         #: Of what this process steps.
-        self.layout = layout = each.layout._replace(
-            rows=each.layout.rows // (group.size() if group else 1)
-        )
+        self.layout = layout = each.layout if group is None else _shard_of(each.layout, group)
+        whole = len(members) * each.layout.count, *each.layout.oriented[1:]
+        if group is not None and layout.folded:
+            pieces = torch.arange(layout.count, device=first.device) + group.rank() * layout.count
+            firsts = torch.arange(0, whole[0], each.layout.count, device=first.device)
+            owners = firsts[:, None] + pieces * layout.folded // each.layout.folded
+            self.share: Any = partial(Pieces, group=group, owners=owners.flatten(), shape=whole)
+        else:
+            self.share = partial(Shards, group=group, cuts_rows=not layout.transposed)
         self.shape = len(members) * layout.count, *layout.oriented[1:]
         self.form = self.shape, layout.transposed
         unread = DESIGNS[each.plan.design].batched and not options["statistics"]
-        self.split = each.plan.split._replace(folded=layout.folded, unread=unread)
+        rounding = max(torch.finfo(first.dtype).eps, ROUNDING[working_type(first.dtype).to_real()])
+        self.split = each.plan.split._replace(
+            folded=layout.folded, unread=unread, rounding=rounding
+        )
         #: The design and what it may spend, unless that depends on the blocks.
         design, fixed = each.plan.design, Allowance(0, cell_size=each.plan.cell_size)
         self.allowance = (
@@ -82,9 +104,7 @@ class Stage:
             "device": first.device,
         }
         radius = each.constraint.radius
-        self.radii = (
-            None if radius in (None, 1) else torch.full((self.shape[0], 1), radius, **self.real)
-        )
+        self.radii = None if radius in (None, 1) else torch.full((whole[0], 1), radius, **self.real)
 
     def stack(self, key: str, states: Sequence[State]) -> Tensor:
         """All the members' numbers in one tensor, of which their states then hold views."""
@@ -180,9 +200,7 @@ class Batch:
             self._copies[name] = None if plain else (layout, tensors), stored, whole, used
         elif stage.regular and stage.group is None:
             stage.direct.add(name)
-        return (
-            used if stage.group is None else Shards(used, stage.group, not stage.layout.transposed)
-        )
+        return used if stage.group is None else stage.share(used)
 
     def matrices(self, name: str) -> Matrices:
         """A state of the weight's shape, to be changed in place."""

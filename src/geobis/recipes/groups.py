@@ -11,6 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from geobis.geometry.catalogue import GEOMETRIES
 from geobis.geometry.constraints import Constraint
+from geobis.geometry.views import STACKED
 from geobis.optim.binding.groups import about
 from geobis.optim.binding.options import constraint_of
 from geobis.recipes.layers import Storage, storage_of
@@ -29,6 +30,14 @@ _OVERLAPPING = (
 _AS_ONE_MATRIX = (
     "the filters are orthonormal as one matrix, and each group of them will now be made so. To "
     'resume a run that took them as one, give its pattern the option {"shape": (out_channels, -1)}'
+)
+_SCALES = (
+    "these are a normalisation layer's scales or shifts, which a constraint rescales and holds. If "
+    "a pattern matched them by accident, narrow it, or name them in exclude"
+)
+_UNIT_FILTERS = (
+    "each filter is rescaled to length 1, which changes the layer's outputs. To keep its norm, use "
+    'fixed_norm, or the option {"radius": "start"}. If that is meant, give {"radius": 1}'
 )
 _KEPT_SCALE = (
     "the weight keeps its own scale, which its gain may have learnt, and does not start from "
@@ -95,6 +104,10 @@ def param_groups(
                 strays.append((parameter, manifold, start, storage.padding is not None))
             if manifold == "orthogonal" and storage.overlapping:
                 cautions[_OVERLAPPING].append(name)
+            if storage.scales and "shape" not in given:
+                cautions[_SCALES].append(name)
+            if manifold == "sphere" and storage.filters and start and "radius" not in given:
+                cautions[_UNIT_FILTERS].append(name)
         held = next((held for others, held in groups if others == options), None)
         if held is None:
             groups.append((options, held := []))
@@ -159,7 +172,8 @@ def _as_stored(
     found: dict[str, Any] = {}
     if storage.transposed and options.get("side") in _OTHER_SIDE:
         found["side"] = _OTHER_SIDE[options["side"]]
-    rowwise, shape = GEOMETRIES[options["manifold"]].rowwise, options.get("shape")
+    geometry, shape = GEOMETRIES[options["manifold"]], options.get("shape")
+    rowwise = geometry.rowwise and not geometry.folds
     table = rowwise and not (isinstance(shape, tuple) and shape[-2:-1] == (1,))
     if storage.transposed and options.get("split") and options.get("dim") is None and not table:
         # The layer's outputs are what a fused weight joins.
@@ -168,11 +182,13 @@ def _as_stored(
         return found
     if shape := storage.rows if rowwise else storage.matrices:
         return found | {"shape": shape}
-    if parameter.ndim > 2:
+    if parameter.ndim > 2 + geometry.folds:
         sizes = tuple(parameter.shape)
         raise ValueError(
             f"{name} has shape {sizes}, which could be one matrix or a batch. Give "
-            f'{options["manifold"]}={{"{name}": {{"shape": {sizes}}}}} for a batch, as of stacked '
-            f"experts, or the shape ({sizes[0]}, -1) for one matrix."
+            f'{options["manifold"]}={{"{name}": {{"shape": {sizes}}}}} for a batch, or the '
+            f"shape ({sizes[0]}, -1) for one matrix."
+            + f" {STACKED}"
+            * (rowwise and len(sizes) == 3)
         )
     return found

@@ -23,6 +23,9 @@ class Storage(NamedTuple):
     overlapping: bool = False
     #: It is a factor of a layer of `geobis.nn`, which is orthogonal only if its factors are.
     factor: bool = False
+    #: It holds a convolution's filters; or a normalisation layer's scales or shifts.
+    filters: bool = False
+    scales: bool = False
 
 
 def storage_of(module: nn.Module, attribute: str, parameter: Tensor) -> Storage:
@@ -33,6 +36,8 @@ def storage_of(module: nn.Module, attribute: str, parameter: Tensor) -> Storage:
         if isinstance(module, kind) and attribute.startswith(("weight_ih", "weight_hh")):
             shape = gates, parameter.shape[0] // gates, parameter.shape[-1]
             return Storage(shape, shape)
+    if type(module).__name__.rstrip("123d").endswith("Norm"):
+        return Storage(scales=True)
     if attribute != "weight":
         return Storage()
     if isinstance(module, nn.modules.conv._ConvNd):
@@ -41,9 +46,8 @@ def storage_of(module: nn.Module, attribute: str, parameter: Tensor) -> Storage:
         whole, apart = (channels, -1), (module.groups, channels // module.groups, -1)
         windows = zip(module.kernel_size, module.stride, module.dilation, strict=True)
         overlapping = any((size - 1) * gap >= stride for size, stride, gap in windows)
-        return Storage(
-            apart if module.groups > 1 else whole, whole, module.transposed, None, overlapping
-        )
+        matrices = apart if module.groups > 1 else whole
+        return Storage(matrices, whole, module.transposed, overlapping=overlapping, filters=True)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         return Storage(padding=module.padding_idx)
     # GPT-2's dense layer. Importing its class would make transformers a dependency.

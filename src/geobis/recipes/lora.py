@@ -12,8 +12,8 @@ from geobis.geometry.layout import Layout
 from geobis.kernels.precision import full_precision
 from geobis.optim.binding.groups import about
 from geobis.optim.binding.options import check_integer, check_number
-from geobis.optim.rules.muon import Muon
 from geobis.recipes.layers import Adapter, adapters_of
+from geobis.recipes.muon import Muon
 from geobis.recipes.patterns import names_of
 
 # The rate was tuned on runs of this length. Noise adds up as the root of the number of steps.

@@ -1,7 +1,5 @@
 """What moving a weight onto its manifold before training would lose."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -15,6 +13,8 @@ from geobis.kernels.rotations import identity_like
 # Independent entries of deviation σ give a largest singular value near σ(√m + √n). Training leaves
 # a few directions that stand out from that.
 FRESH_EDGE = 1.2
+# The most matrices of a model that are asked whether it is trained.
+SAMPLED = 9
 
 
 @torch.no_grad()
@@ -55,17 +55,39 @@ def _loss(
         )
     if empty.any():
         raise ValueError(
-            f"it has a {'row' if rowwise else 'matrix'} of zeros, to which no point of "
-            f"manifold={manifold!r} is nearest. Initialise it at random, or exclude it."
+            f"it has a {'row' if rowwise and not layout.folded else 'matrix'} of zeros, to which "
+            f"no point of manifold={manifold!r} is nearest. Initialise it at random, or exclude it."
         )
     with full_precision():
         scaled = (matrices / largest).cpu()
-        edges = torch.linalg.matrix_norm(scaled) * (
-            1 / math.sqrt(layout.rows) + 1 / math.sqrt(layout.columns)
-        )
-        if (torch.linalg.matrix_norm(scaled, 2) > FRESH_EDGE * edges).any():
+        if (torch.linalg.matrix_norm(scaled, 2) > FRESH_EDGE * _edges(scaled)).any():
             return (
                 "this is no fresh random start, and projecting discards what it has learnt. To "
                 "keep a pretrained weight and only rotate it, use isospectral"
             )
     return None
+
+
+@torch.no_grad()
+def looks_trained(weights: list[Tensor]) -> bool:
+    """Whether most of a few of these matrices have a direction that stands out."""
+    verdicts = []
+    for weight in weights[:: len(weights) // SAMPLED + 1]:
+        if weight.is_meta:
+            return False
+        # Of a stack of experts, all the rows together.
+        columns = weight.shape[-1] if weight.ndim == 3 else weight.numel() // len(weight)
+        matrix = Layout(1, weight.numel() // columns, columns).read(weight)[0]
+        vector = matrix.new_ones(columns).cumsum(0).square().sin()
+        with full_precision():
+            for _ in range(20):
+                vector = (matrix @ vector) @ matrix
+                vector /= vector.norm()
+            if (largest := (matrix @ vector).norm()).isfinite():
+                verdicts.append(bool(largest > FRESH_EDGE * _edges(matrix)))
+    return 2 * sum(verdicts) > len(verdicts)
+
+
+def _edges(matrices: Tensor) -> Tensor:
+    rows, columns = matrices.shape[-2:]
+    return matrices.square().sum((-2, -1)).sqrt() * (rows**-0.5 + columns**-0.5)

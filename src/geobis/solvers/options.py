@@ -25,7 +25,7 @@ _COUNTS, _TOLERANCES = (
     ("max_iter", "max_eval", "history_size"),
     ("tolerance_grad", "tolerance_change"),
 )
-_KNOWN = (*_COUNTS, *_TOLERANCES, *VIEW, *OPTIONAL)
+_KNOWN = (*_COUNTS, *_TOLERANCES, *VIEW, *(key for key in OPTIONAL if key != "grow_to"))
 
 
 def check_settings(settings: Mapping[str, Any]) -> None:

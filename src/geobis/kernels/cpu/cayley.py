@@ -66,8 +66,8 @@ def _eliminate_panel(matrix: Any, size: int, pitch: int, top: int) -> None:
 
 
 @part
-def _invert(matrix: Any, size: int, pitch: int) -> None:
-    """Gauss–Jordan in place. The identity plus a skew matrix has pivots of at least 1."""
+def invert(matrix: Any, size: int, pitch: int) -> None:
+    """Gauss–Jordan in place. I plus a skew or positive matrix has pivots of at least 1."""
     whole = size - size % PANEL
     for top in range(0, whole, PANEL):
         _eliminate_panel(matrix, size, pitch, top)
@@ -93,7 +93,7 @@ def _increment(
         system[entry] = value if abs(value) > SMALLEST_ANGLE else 0.0
     for i in range(size):
         system[i * pitch + i] = 1.0
-    _invert(system, size, pitch)
+    invert(system, size, pitch)
     for i in range(size):
         system[i * pitch + i] -= 1.0
     for entry in range(size * pitch):

@@ -11,8 +11,7 @@ import numpy as np
 
 from geobis.kernels.cpu.cayley import cayley_increment
 from geobis.kernels.cpu.mixing import mix_row
-from geobis.kernels.cpu.rows import row_squares
-from geobis.kernels.cpu.signs import SKEW_ROOM, WHITENING_ROOM, whiten
+from geobis.kernels.cpu.signs import SKEW_ROOM
 from geobis.kernels.cpu.simd import (
     REGISTERS,
     add_totals,
@@ -60,7 +59,7 @@ def pack(source: Any, factor: float, target: Any, width: int) -> None:
 
 
 @part
-def _add_dot_tile(
+def add_dot_tile(
     left: Any, right: Any, stride: int, width: int, target: Any, pitch: int, coming: Any
 ) -> None:
     """Add the dot products of `DOT_ROWS` rows of `left` with four of `right` to `target`."""
@@ -88,7 +87,7 @@ def _add_dot_tile(
 
 
 @part
-def _add_increment(
+def add_increment(
     increment: Any,
     pitch: int,
     packed: Any,
@@ -193,7 +192,7 @@ def turn_cells(
                     ahead = min(begin + top + TILE + min(j // TILE, TILE - 1), height - 1)
                     place = order[index, ahead] * width + column
                     for i in range(0, min(TILE, size - top), DOT_ROWS):
-                        _add_dot_tile(
+                        add_dot_tile(
                             advance(tile, i * stride + column),
                             advance(packed, j * stride + column),
                             stride,
@@ -216,52 +215,6 @@ def turn_cells(
             for i in range(size if operand > 2 else 0):
                 pack(advance(matrix, rows[i] * width), 1.0, advance(packed, i * stride), width)
             coming = order[index, end : height if operand == len(addresses) - 1 else end]
-            _add_increment(product, pitch, packed, stride, matrix, rows, width, point, coming)
+            add_increment(product, pitch, packed, stride, matrix, rows, width, point, coming)
     # Numba frees an array after its last use, and pointers into it do not count as uses.
     scratch[0] = precise[0]
-
-
-@kernel
-def sign_cells(
-    first_task: int, last_task: int, vectors: Any, order: Any, cell_count: int, quintics: Any
-) -> None:
-    """Replace the rows of cells, counted as for `turn_cells`, by their matrix sign."""
-    _, height, width = vectors.shape
-    most, strip = -(-height // cell_count), strip_lanes(start(vectors))
-    stride, widest = width + -width % strip + lanes(start(vectors)), most + -most % strip
-    scratch = aligned((most + TILE) * stride + WHITENING_ROOM * widest * widest, vectors)
-    packed, room = start(scratch), advance(start(scratch), (most + TILE) * stride)
-
-    for task in range(first_task, last_task):
-        index, cell = task // cell_count, task % cell_count
-        begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
-        rows, size = order[index, begin:end], end - begin
-        matrix, pitch = advance(start(vectors), index * height * width), size + -size % strip
-        squares = 0.0
-        for row in rows:
-            squares += row_squares(advance(matrix, row * width), width)
-        # The rows of a larger cell may still lie in the last slot.
-        scratch[size * stride : (size + 1) * stride] = 0
-        for i in range(size):
-            factor = min(1 / np.sqrt(squares), np.finfo(vectors.dtype).max)
-            pack(advance(matrix, rows[i] * width), factor, advance(packed, i * stride), width)
-        for entry in range(WHITENING_ROOM * pitch * pitch):
-            room[entry] = 0.0
-        for column in range(0, width, CHUNK):
-            for i in range(0, size, DOT_ROWS):
-                left, span = advance(packed, i * stride + column), min(CHUNK, width - column)
-                for j in range(0, i + DOT_ROWS, TILE):
-                    right, target = (
-                        advance(packed, j * stride + column),
-                        advance(room, i * pitch + j),
-                    )
-                    _add_dot_tile(left, right, stride, span, target, pitch, (left, left))
-        for i in range(size):
-            for j in range(i):
-                room[j * pitch + i] = room[i * pitch + j]
-        increment = whiten(room, size, pitch, quintics)
-        for i in range(size):
-            increment[i * pitch + i] -= 1.0
-        coming = order[index, end:]
-        _add_increment(increment, pitch, packed, stride, matrix, rows, width, matrix, coming)
-    scratch[0] = 0

@@ -18,7 +18,7 @@ from geobis.kernels.gpu.parts import locate, tile
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import GENERATOR_CAP, Blend, CellStep
 from geobis.kernels.pairs import cell_slots
-from geobis.kernels.reference import generators
+from geobis.kernels.reference import generators, shrinking
 
 # The sign of a larger cell needs more shared memory than a program has.
 LARGEST_SIGNED_CELL = 64
@@ -299,7 +299,16 @@ def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
     vectors /= vectors.abs().amax((1, 2), keepdim=True).clamp_(min=1e-37)
     launcher = _Launcher(stack := Matrices.of(vectors), order, cell_count, None)
     grams = launcher.products(Blend(stack)).sum(1)
-    operands = grams, _quintics(vectors.device), launcher.size, len(signs.QUINTICS)
+    increments, size = grams.clone(), triton.cdiv(stack.rows, cell_count)
+    operands = increments, _quintics(vectors.device), launcher.size, len(signs.QUINTICS)
     whiten[launcher.grid[:1]](*operands, **launcher.options)
-    launcher.update([stack], grams)
-    return vectors
+    launcher.update([stack], increments)
+    return grams[:, :size, :size].unflatten(0, (stack.count, cell_count))
+
+
+def shrink_cells(matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
+    """The last pass, with the library's batched inverse."""
+    launcher = _Launcher(stack := Matrices.of(matrices), order, grams.shape[1], None)
+    padding = (0, launcher.size - grams.shape[-1]) * 2
+    factors = torch.nn.functional.pad(shrinking(grams, share).flatten(0, 1), padding)
+    launcher.update([stack], factors.contiguous())

@@ -11,6 +11,7 @@ from torch import Tensor
 from geobis.designs.budgets import count_blocks
 from geobis.designs.catalogue import check_limit
 from geobis.geometry.givens import PAIR_BLOCKS
+from geobis.geometry.views import STACKED
 from geobis.optim.binding.limits import check_arrays
 from geobis.optim.binding.members import members_of, names_in, passes_of, shape_of
 from geobis.optim.binding.options import (
@@ -73,6 +74,8 @@ def plan_new_group(group: Group, position: int, defaults: Group, signed: bool) -
     _plan(group, position, signed)
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
         warn_of_foreign_manifold(parameter, name, group)
+        if signed and group["manifold"] == "sphere":
+            _warn_of_flattened_stack(parameter, name, group["shape"])
         if group["manifold"] != "euclidean" and not parameter.is_meta:
             check_on_manifold(parameter, name, group)
     if group["statistics"]:
@@ -101,6 +104,16 @@ def warn_of_foreign_manifold(parameter: Tensor, name: str, group: Group) -> None
             f"{name} carries another library's manifold, {kinds[0]}, which geobis ignores: it will "
             f"be trained with manifold={manifold!r}. Name its manifold and its curvature in "
             "geobis.param_groups, or leave it to that library's optimizer.",
+            stacklevel=1,
+        )
+
+
+def _warn_of_flattened_stack(parameter: Tensor, name: str, shape: Sequence[int] | None) -> None:
+    # A convolution's last axis is short.
+    if parameter.ndim == 3 and min(parameter.shape[1:]) >= 16 and len(shape or ()) == 2:
+        warnings.warn(
+            f"{name} looks like a stack of matrices, and under shape={shape} they do not each get "
+            f"a sign. {STACKED}",
             stacklevel=1,
         )
 

@@ -46,6 +46,13 @@ def each_point(each: Pass) -> tuple[int, ...]:
     return each_row(each) if each.geometry.rowwise else (each.layout.count, 1)
 
 
+def short_side_squared(each: Pass) -> tuple[int, ...]:
+    """A square for each flattened matrix."""
+    count, _, entries, *_, rows = each.layout
+    side = min(rows, entries // rows) if rows else 0
+    return count, side, side
+
+
 def each_size(each: Pass) -> tuple[int, ...]:
     """The shape of `Batch.gradient_sizes`."""
     return each.layout.count, each.geometry.size_count(*each.layout.oriented[1:])

@@ -27,6 +27,7 @@ class Options(TypedDict, total=False):
     dim: int | None
     curvature: float | None
     rank: int | None
+    grow_to: float | None
     design: str
     budget: int | float | str
     cell_size: int | str | None
@@ -73,7 +74,11 @@ _CHOICES: dict[str, tuple[object, ...]] = {
 # every key of a live group, so a key in all groups would shut out the states stored without it.
 SWITCHES = ("maximize", "nesterov")
 # On other manifolds, a group's key of these names is the user's own.
-_OF_MANIFOLDS = {"curvature": ("lorentz", "poincare"), "rank": ("fixed-rank",)}
+_OF_MANIFOLDS = {
+    "curvature": ("lorentz", "poincare"),
+    "rank": ("fixed-rank",),
+    "grow_to": ("fixed-norm",),
+}
 OPTIONAL = ("radius", "gain", "split", "dim", *_OF_MANIFOLDS)
 # Ignoring these would silently train something else.
 _UNSUPPORTED = ("amsgrad", "dampening")

@@ -74,6 +74,8 @@ def make_plans(parameter: Tensor, group: Mapping[str, Any], signed: bool) -> lis
     geometry, layouts, _ = constraint_of(parameter, group)
     if group["side"] != "input" and group["manifold"] != "isospectral":
         raise ValueError("side is for manifold='isospectral'. Set it on those groups only.")
+    if getattr(geometry, "grow_to", 0) and not signed:
+        raise ValueError("grow_to is for Muon, whose steps have a known length. Leave it out.")
     if group["manifold"] == "grassmann" and any(each.rows == each.columns for each in layouts):
         raise ValueError(
             "a square matrix spans the whole space, so manifold='grassmann' could not move it. "
@@ -109,6 +111,8 @@ def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any], signed: 
         if geometry.rowwise:
             if layout.folded:
                 rows, columns = layout.folded, columns // layout.folded
+            if geometry.folds:
+                rows, columns = sorted((rows, columns))
             design = signed_design(rows, columns, group)
     if geometry.block_kinds == ("whole",) and design != "dense":
         raise ValueError(

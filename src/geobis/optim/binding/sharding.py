@@ -1,5 +1,6 @@
 """Which sharded parameters are stepped where they lie. The others are gathered, one at a time."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,9 @@ from geobis.geometry.layout import is_sharded
 from geobis.kernels.lending import LENT_ONE_IN
 from geobis.optim.binding.members import Member, State
 from geobis.optim.binding.passes import Pass
+
+# The fewest rows of a fixed norm that take a sign of their own.
+SMALLEST_PIECE = 32
 
 
 def shard_group(member: Member, state: State, options: Mapping[str, Any], rule: Any) -> Any:
@@ -28,11 +32,16 @@ def shard_group(member: Member, state: State, options: Mapping[str, Any], rule: 
         return None
     rows, processes = parameter.shape[0], mesh.size(cuts[0])
     fits = all(_fits(each, rows, processes, rule) for each in member.passes)
+    fits = fits and options["design"] != "dense"
     return mesh.get_group(cuts[0]) if fits and processes > 1 and not rows % processes else None
 
 
 def _fits(each: Pass, rows: int, processes: int, rule: Any) -> bool:
     layout = each.layout
+    if each.geometry.folds:
+        cut_by_rows = layout.count * layout.folded == rows
+        large = math.gcd(rows // processes, layout.folded) >= SMALLEST_PIECE
+        return rule.signed and cut_by_rows and large
     if not each.takes_shards(rule) or each.plan.design == "dense":
         return False
     if layout.part or layout[:2] != (1, rows):

@@ -1,0 +1,172 @@
+"""Muon, for parameters that the user has grouped or for a whole model."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Unpack
+
+from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
+
+from geobis.optim.binding.members import names_in
+from geobis.optim.binding.options import Options, check_integer, check_number, is_on, switched_on
+from geobis.optim.optimizer import ManifoldOptimizer
+from geobis.optim.rules.muon import MuonRule
+from geobis.recipes.patterns import names_of
+from geobis.recipes.roles import Role, roles_of
+from geobis.recipes.starts import looks_trained
+
+FOR_PARAMETERS: dict[str, Any] = {"lr": 0.04, "momentum": 0.95, "betas": (0.9, 0.999)}
+FOR_MODELS: dict[str, Any] = {"momentum": 0.85, "betas": (0.9, 0.95)}
+# Rates were tuned on runs of this length. Noise adds up as the root of the number of steps.
+TUNED_STEPS, ASSUMED_STEPS, TUNED_RATE = 200, 400, 0.05
+# A trained model has far less way to go.
+PRETRAINED_SHARE = 0.02
+# AdamW's rates, over the hidden matrices'. A dense layer's falls with the root of its inputs.
+FREE_RATES = {"embedding": 1.6, "vector": 0.4}
+DENSE_RATE, TUNED_INPUTS = 0.16, 192
+_VIEWS = ("manifold", "shape", "split", "dim", "radius", "grow_to", "side", "gain")
+
+
+class Muon(ManifoldOptimizer):
+    """Muon on a manifold: it follows the matrix sign of the momentum, in cells of rows or whole.
+
+    Given a model, it keeps each hidden matrix at a fixed norm, into which a small start first
+    grows. Everything else gets the step of `torch.optim.AdamW`, at a rate for its role. No weight
+    changes until the first step. Let the rates warm up, and then fall to zero.
+
+    Given parameters, it takes orthogonal, Grassmann and isospectral weights, weights of fixed norm,
+    and tables on the sphere. A sign is not unbiased, unlike the steps of `SGD` and `Adam`. A weight
+    whose gradient is zero, or normal to its manifold, stays where it is.
+
+    Args:
+        params: A model; or tensors, named tensors, or groups such as `param_groups` makes.
+        lr: The relative change ‖ΔW‖/‖W‖ of a constrained weight in a step, whatever its size. By
+            default 0.04. For a model it is 0.05·√(200 / steps), at most 0.05, and AdamW's rates are
+            in proportion to it.
+        momentum: As in `torch.optim.Muon`. By default 0.95, or for a model 0.85.
+        nesterov: Follow the gradient plus `momentum` times the updated momentum.
+        steps: For a model: how many steps the run will take. It sets the default `lr`, for which
+            400 is otherwise assumed.
+        pretrained: For a model: whether it has been trained, which makes the default `lr` 50 times
+            lower. By default the hidden matrices' largest singular values tell.
+        euclidean_lr: The `lr` of each Euclidean group that has none of its own, by default 3e-3.
+            For a model it replaces the rates of all roles.
+        betas: AdamW's, for Euclidean groups and for gains. By default (0.9, 0.999), or for a model
+            (0.9, 0.95).
+        eps: AdamW's too.
+        weight_decay: Decoupled, and for Euclidean groups only.
+        maximize: Climb the loss.
+        **options: `manifold`, `radius`, `cell_size` and the others on the options page.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Embedding(256, 48), nn.Linear(48, 192), nn.Linear(192, 10))
+        >>> print(Muon(model, steps=200).summary())
+        parameter  shape   role       update            lr
+        1.weight   192×48  hidden     Muon, fixed-norm  0.05
+        0.weight   256×48  embedding  AdamW             0.08
+        1.bias     192     vector     AdamW             0.02
+        2.bias     10      vector     AdamW             0.02
+        2.weight   10×192  head       AdamW             0.008
+    """
+
+    _rule = MuonRule
+    _kind = "Muon"
+
+    def __init__(
+        self,
+        params: nn.Module | ParamsT,
+        lr: float | Tensor | None = None,
+        momentum: float | None = None,
+        nesterov: bool = True,
+        *,
+        steps: int | None = None,
+        pretrained: bool | None = None,
+        euclidean_lr: float | None = None,
+        betas: tuple[float, float] | None = None,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        maximize: bool = False,
+        **options: Unpack[Options],
+    ) -> None:
+        free_rate, usual = 3e-3 if euclidean_lr is None else euclidean_lr, FOR_PARAMETERS
+        check_number("euclidean_lr", free_rate)
+        if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
+            if refused := [key for key in _VIEWS if key in options]:
+                raise ValueError(
+                    f"{refused[0]} does not fit Muon(model), which chooses each weight's own. "
+                    "Leave it out, or give Muon the groups of geobis.param_groups(model, ...)."
+                )
+            roles = roles_of(params)
+            usual = FOR_MODELS | {"lr": _default_rate(roles, steps, pretrained, lr is None)}
+            check_number("lr", rate := usual["lr"] if lr is None else lr)
+            params = _groups(params, roles, float(rate), euclidean_lr)
+        elif steps is not None or pretrained is not None:
+            raise ValueError(
+                "steps and pretrained set the rates of a whole model. Give the model itself, as in "
+                "Muon(model, steps=1000), or leave them out."
+            )
+        given = {"lr": lr, "momentum": momentum, "betas": betas}
+        defaults = {key: usual[key] if value is None else value for key, value in given.items()}
+        defaults |= {"nesterov": nesterov, "euclidean_lr": free_rate, "eps": eps}
+        others = {"weight_decay": weight_decay, **switched_on(maximize=maximize)}
+        super().__init__(params, defaults | others, options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group, or raise a `ValueError` that names the parameter and the fix."""
+        options = {**self.defaults, **param_group}
+        if options["manifold"] == "euclidean":
+            param_group = {"lr": options["euclidean_lr"], **param_group}
+        super().add_param_group(param_group)
+
+    def summary(self) -> str:
+        """A table of what each parameter got, with its rate before any schedule."""
+        rows = [("parameter", "shape", "role", "update", "lr"), *self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+    def _rows(self) -> Iterator[tuple[str, ...]]:
+        for position, group in enumerate(self.param_groups):
+            free, split = group["manifold"] == "euclidean", group.get("split")
+            update = "AdamW" if free else f"Muon, {group['manifold']}"
+            update += f", split {split}" if split and not free else ""
+            rate = f"{float(group.get('initial_lr', group['lr'])):.2g}"
+            names, shapes = names_in(group, position), group["parameter_shapes"]
+            for parameter, name, shape in zip(group["params"], names, shapes, strict=True):
+                got = (update, rate) if parameter.requires_grad else ("none while frozen", "")
+                yield name, "×".join(map(str, shape or ())), str(group.get("role", "")), *got
+
+
+def _default_rate(
+    roles: dict[Tensor, Role], steps: int | None, pretrained: bool | None, needed: bool
+) -> float:
+    check_integer("steps", steps := ASSUMED_STEPS if steps is None else steps, 1)
+    if pretrained is None and needed:
+        pretrained = looks_trained([p for p, role in roles.items() if role.name == "hidden"])
+    share = PRETRAINED_SHARE if is_on({"pretrained": pretrained}, "pretrained") else 1
+    return share * TUNED_RATE * math.sqrt(TUNED_STEPS / max(steps, TUNED_STEPS))
+
+
+def _groups(
+    model: nn.Module, roles: dict[Tensor, Role], lr: float, euclidean_lr: float | None
+) -> list[dict[str, Any]]:
+    """The constrained groups, and then the free ones. No value of a weight has a say."""
+    names, groups = names_of(model), {}
+    for parameter, role in roles.items():
+        view = {key: value for key, value in (role.view or {}).items() if value is not None}
+        if role.name == "hidden":
+            options = {"manifold": "fixed-norm", "grow_to": role.inputs**-0.5, **view}
+        elif role.name == "orthogonal":
+            options = {"manifold": "orthogonal", **view}
+        else:
+            dense = DENSE_RATE * math.sqrt(TUNED_INPUTS / max(role.inputs, TUNED_INPUTS))
+            rate = lr * FREE_RATES.get(role.name, dense)
+            options = {
+                "manifold": "euclidean",
+                "lr": rate if euclidean_lr is None else euclidean_lr,
+            }
+        # Rates do not decide the groups, so a state fits an optimizer that was given others.
+        kind = role.name, options["manifold"] == "euclidean" or str(options), role.inputs
+        group = groups.setdefault(kind, {"params": [], "names": [], "role": role.name, **options})
+        group["params"].append(parameter)
+        group["names"].append(names[parameter][0])
+    return sorted(groups.values(), key=lambda group: group["manifold"] == "euclidean")
