@@ -15,6 +15,7 @@ FORMULAS, NORMALS = "tests/optim/rules/test_formulas.py", "tests/optim/test_norm
 CPU, GPU = "tests/kernels/test_cpu.py", "tests/kernels/test_gpu.py"
 MUON, SCALES = "tests/optim/rules/test_muon.py", "tests/optim/test_scales.py"
 LENDING, REPLAYS = "tests/kernels/test_lending.py", "tests/optim/test_replays.py"
+FIXED_NORM, RESTING = "tests/optim/rules/test_fixed_norm.py", "tests/optim/rules/test_resting.py"
 # A file, what it says, a slightly wrong version, and the tests that must fail.
 MUTATIONS = [
     ("optim/rules/adam.py", "(1 - decay) ** 0.5", "(1.00001 - decay) ** 0.5", FORMULAS),
@@ -25,6 +26,10 @@ MUTATIONS = [
     ("kernels/signs.py", "factor @ gram @ factor", "factor @ gram @ factor * 1.001", MUON),
     ("kernels/cpu/signs.py", "bound**-0.5", "1.001 * bound**-0.5", FORMULAS),
     ("kernels/gpu/cells.py", "identity / tl.sqrt(", "1.001 * identity / tl.sqrt(", GPU),
+    ("geometry/whitening.py", "CORRECTION = 0.4", "CORRECTION = 0.401", FIXED_NORM),
+    ("geometry/fixed_norm.py", ".masked_fill_(self._growing, 0)", "", FIXED_NORM),
+    ("kernels/cpu/whitening.py", "(2 * system", "(2.001 * system", FIXED_NORM),
+    ("geometry/base.py", "tangents > rounding**2 * wholes", "tangents > 0 * wholes", RESTING),
     ("optim/batch.py", "[*carried, self.gradient]", "carried", NORMALS),
     ("geometry/stiefel.py", ", out=matrices.tensor)", ")", NORMALS),
     ("geometry/givens.py", "0 if self.signed else 2", "0 if self.signed else 1", SCALES),

@@ -144,3 +144,35 @@ def run_muon_on_spheres(start, gradients, lr, axes=(0, 1), cell_size=None):
         quarter = move.square().sum(axes, keepdim=True) / 4
         point = ((1 - quarter) * point + move) / (1 + quarter)
     return point * radii
+
+
+def run_muon_on_a_fixed_norm(start, gradients, lr, cell_size=None, grow_to=0.0, decay=0.95):
+    """The whitened step, for one matrix."""
+    tall = start.shape[0] > start.shape[1]
+    weight, gradients = (part.double().mT if tall else part.double() for part in (start, gradients))
+    side, mean, goal = len(weight), 0, grow_to * start.numel() ** 0.5
+    whitener = identity = torch.eye(side).double()
+    for step, gradient in enumerate(gradients, 1):
+        growing, unit = weight.norm() ** 2 < 0.999 * goal**2, weight / weight.norm()
+        gradient = gradient if growing else gradient - unit * (unit * gradient).sum()
+        mean = decay * mean + gradient
+        whitened, corrected = whitener @ (gradient + decay * mean), whitener.clone()
+        signs = torch.zeros_like(weight)
+        for cell in cells_of(side, cell_size, (0, 0, 0, step)):
+            signs[cell], own = sign(whitened[cell]), identity[: len(cell), : len(cell)]
+            gram = whitened[cell] @ whitened[cell].T * side / whitened.square().sum()
+            factor = torch.linalg.solve(own + gram, own + gram + 0.4 * (own - gram))
+            corrected[cell] = factor @ whitener[cell]
+        if cell_size:
+            corrected = corrected + corrected.T
+            whitener = (corrected * side**0.5 / corrected.norm()).lerp(identity, 0.008)
+        squares = signs.square().sum(0)
+        signs /= (squares + squares.mean() / 100).sqrt()
+        if growing:
+            weight = weight - lr * goal * signs / signs.norm()
+            weight = weight * min(1, goal / weight.norm())
+        else:
+            signs -= unit * (unit * signs).sum()
+            move, quarter = -lr * signs / signs.norm(), lr**2 / 4
+            weight = ((1 - quarter) * unit + move) / (1 + quarter) * weight.norm()
+    return weight.T if tall else weight

@@ -132,6 +132,8 @@ def normal_vector(point, manifold, side="input"):
         normal = point * torch.randn_like(point[..., :1])
         normal[..., 0] *= -1 if manifold == "lorentz" else 1
         return normal
+    if manifold == "fixed-norm":
+        return point * torch.randn_like(point[..., :1, :1])
     if manifold == "spd":
         return (square := torch.randn_like(point)) - square.mT
     if manifold == "fixed-rank":

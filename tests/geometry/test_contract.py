@@ -24,6 +24,8 @@ CASES = [
         name, shape, Split(kind, size, geometry.retractions[0]), id=f"{name}-{shape}-{kind}-{size}"
     )
     for name, geometry in GEOMETRIES.items()
+    # A fixed norm is the sphere's geometry, on flattened matrices.
+    if not geometry.folds
     for shape in SHAPES.get(name, [(2, 5, 4)])
     for kind in geometry.block_kinds
     for size in ([1] if kind in ("givens", "matchings", "whole") else [1, 2, 4])

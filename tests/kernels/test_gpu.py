@@ -90,6 +90,7 @@ class TestAgainstTwins(Twins):
             [{"cell_size": 3}, {"design": "bernoulli"}, {"design": "bernoulli", "scores": "proxy"}],
         ),
         (geobis.Muon, {"cell_size": 5, "gain": True}),
+        (geobis.Muon, {"cell_size": 5, "manifold": "fixed-norm"}),
         (geobis.SGD, {"cell_size": 3, "radius": "start"}),
     ],
     ids=str,

@@ -21,7 +21,7 @@ from tests.support import DESIGNS, assert_identical, orthonormal
 SETUPS = [
     (geobis.Adam, {"cell_size": 4}),
     (geobis.SGD, {"momentum": 0.9, "manifold": "sphere", "radius": "start"}),
-    (geobis.Muon, {"manifold": "sphere", "shape": (1, -1), "radius": "start", "cell_size": 3}),
+    (geobis.Muon, {"manifold": "fixed-norm", "cell_size": 3}),
 ]
 
 

@@ -5,6 +5,7 @@ The test starts this same file, which forks them.
 
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -57,8 +58,8 @@ def check_a_step_sends_under_a_quarter_of_an_all_gather(mesh):
     # A block of GPT-2.
     shapes = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
     starts, gradients = [torch.eye(*s) for s in shapes], [torch.randn(s) for s in shapes]
-    for manifold in ("orthogonal", "isospectral"):
-        weights, optimizer = sharded(starts, gradients, mesh, manifold=manifold)
+    for manifold, kind in (("orthogonal", geobis.Adam), ("fixed-norm", geobis.Muon)):
+        weights, optimizer = sharded(starts, gradients, mesh, kind, manifold=manifold)
         for weight in weights:
             # Past the first steps, which take more probes.
             optimizer.state[weight]["step"] = 8
@@ -138,12 +139,48 @@ def check_drift_is_removed(mesh, shape):
     assert orthogonality_error(weight.full_tensor()) < 1e-6 < orthogonality_error(start) / 10
 
 
-def check_fsdp2_resumes(mesh, folder):
+def check_pieces_of_a_fixed_norm_take_their_own_signs(mesh, shape, piece, **options):
+    start, gradients = torch.randn(shape).double() / 9, torch.randn(4, *shape).double()
+    gradients.view(4, -1, piece * shape[-1])[:, 0] *= 3
+    options = {"manifold": "fixed-norm", "cell_size": 8, "momentum": 0, "lr": 1e-7, **options}
+    (weight,), optimizer = sharded([start], gradients[:1], mesh, geobis.Muon, **options)
+    optimizer.step()
+    ours = (weight.full_tensor().detach() - start).view(-1, piece, shape[-1])
+    for moved, gradient in zip(ours, gradients[0].view_as(ours), strict=True):
+        assert torch.cosine_similarity(moved.flatten(), -gradient.flatten(), 0) > 0.9
+    # Only a sign of its own gives every piece an equal step, whatever its gradient's size.
+    assert_close(ours.norm(dim=(1, 2)).min(), ours.norm(dim=(1, 2)).max(), atol=0, rtol=0.1)
+    optimizer.param_groups[0]["lr"] = 0.3
+    for gradient in gradients:
+        weight.grad = cut(gradient, mesh)
+        optimizer.step()
+    matrices = options.get("split", 1) * (len(start) if len(shape) == 3 else 1)
+    before, now = (each.reshape(matrices, -1) for each in (start, weight.full_tensor().detach()))
+    assert_close(now.norm(dim=1), before.norm(dim=1))
+    assert (torch.cosine_similarity(now, before) < 0.9).all()
+    assert optimizer.state[weight]["shard_whitener"].placements == (Shard(0),)
+
+
+def check_whole_experts_give_the_single_process_run(mesh):
+    start, gradients = torch.randn(4, 32, 40).double() / 50, torch.randn(6, 4, 32, 40).double()
+    gradients[:, 1] = 0
+    options = {"manifold": "fixed-norm", "grow_to": 0.025, "lr": 0.3}
+    (weight,), optimizer = sharded([start], gradients[:1], mesh, geobis.Muon, **options)
+    for gradient in gradients:
+        weight.grad = cut(gradient, mesh)
+        optimizer.step()
+    assert_close(weight.full_tensor(), after(start, gradients, geobis.Muon, **options))
+
+
+def orthogonal_adam(model):
+    return geobis.Adam(geobis.param_groups(model, orthogonal="*.weight"), 0.01, cell_size=8)
+
+
+def check_fsdp2_resumes(mesh, folder, build):
     def start():
         torch.manual_seed(0)
-        model = nn.Sequential(nn.Linear(20, 96), nn.Tanh(), nn.Linear(96, 8)).bfloat16()
-        groups = geobis.param_groups(fully_shard(model, mesh=mesh), orthogonal="*.weight")
-        return model, geobis.Adam(groups, 0.01, cell_size=8)
+        model = nn.Sequential(nn.Linear(20, 128), nn.Tanh(), nn.Linear(128, 8)).bfloat16()
+        return model, build(fully_shard(model, mesh=mesh))
 
     def train(model, optimizer, steps):
         for step in steps:
@@ -190,7 +227,11 @@ def check_all(rank, size, folder):
     check_the_sizes_of_cut_rows_are_the_single_processes(mesh)
     for shape in ((96, 20), (20, 96)):
         check_drift_is_removed(mesh, shape)
-    check_fsdp2_resumes(mesh, f"{folder}/checkpoint{size}")
+    check_pieces_of_a_fixed_norm_take_their_own_signs(mesh, (128, 48), 128 // size)
+    check_pieces_of_a_fixed_norm_take_their_own_signs(mesh, (384, 24), 128 // size, split=3)
+    check_whole_experts_give_the_single_process_run(mesh)
+    check_fsdp2_resumes(mesh, f"{folder}/adam{size}", orthogonal_adam)
+    check_fsdp2_resumes(mesh, f"{folder}/muon{size}", partial(geobis.Muon, cell_size=8))
     distributed.destroy_process_group()
     print("checked", flush=True)
 
@@ -202,6 +243,7 @@ if __name__ == "__main__":
         for sizes in ((8, 8), (4, 8)):
             ones = torch.ones(2, *sizes, dtype=kind)
             after(torch.eye(*sizes, dtype=kind), ones, geobis.Adam, cell_size=4)
+            after(ones[0].tril(), ones, geobis.Muon, manifold="fixed-norm", cell_size=2)
     for processes in (2, 4):
         torch.multiprocessing.start_processes(
             check_all, (processes, sys.argv[1]), processes, start_method="fork"

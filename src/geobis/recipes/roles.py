@@ -54,6 +54,10 @@ def roles_of(model: nn.Module) -> dict[Tensor, Role]:
                 dense[name] = parameter
             found.setdefault(parameter, []).append(role)
     roles = {parameter: _shared(claims) for parameter, claims in found.items()}
+    if any(role.name == "tied" for role in roles.values()):
+        # Positions are added to the tied table's rows, and would drown them at a higher rate.
+        tables = (each for each, role in roles.items() if role.name == "embedding")
+        roles |= {table: roles[table]._replace(name="beside tied") for table in tables}
     for head in _heads(modules, dense):
         if head in roles and roles[head].name != "tied":
             roles[head] = Role("head", roles[head].inputs)

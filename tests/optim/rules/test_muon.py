@@ -123,6 +123,7 @@ def test_a_gradient_of_zeros_moves_nothing(shape, view, options):
         {"manifold": "isospectral", "side": "both", "cell_size": 4},
         {"manifold": "sphere"},
         {"manifold": "sphere", "cell_size": 3},
+        {"manifold": "fixed-norm", "cell_size": 3},
         {"dtype": torch.complex128, "cell_size": 4},
     ],
     ids=str,
@@ -173,6 +174,7 @@ def test_the_state_is_one_momentum(options):
         {"isospectral": {"tall.weight": {"gain": True, "side": "both", "split": [4, 3]}}},
         {"sphere": {"[st]*.weight": {"radius": "start", "shape": (1, -1)}}},
         {"sphere": {"wide.weight": {"radius": 0.5, "dim": 0}}},
+        {"fixed_norm": {"*e.weight": {}, "tall.weight": {"split": [4, 3]}}},
     ],
     ids=str,
 )

@@ -1,0 +1,189 @@
+"""`Muon(model)`, on Hugging Face's architectures and on PyTorch's own layers."""
+
+import copy
+import pickle
+import re
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import geobis
+from tests.optim.test_checkpoints import saved_and_loaded
+from tests.support import assert_identical
+
+DECODER = {
+    **{"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2},
+    **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+    **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
+}
+EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 1}
+MUON = "hidden Muon, fixed-norm"
+# For each kind of model, its sizes and what the parameters whose names hold these words must get.
+MODELS = {
+    "llama": (DECODER, {"_proj": MUON, "embed": "embedding", "lm_head": "head", "m.w": "vector"}),
+    "gpt2": (
+        {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 2},
+        {"c_attn.w": f"{MUON}, split 3", "c_fc.w": MUON, "wte": "tied", "wpe": "beside tied"},
+    ),
+    "phi3": (DECODER, {"qkv": rf"{MUON}, split \(32, 16, 16\)", "gate_up": f"{MUON}, split 2"}),
+    "mixtral": (
+        DECODER | EXPERTS,
+        {"gate_up": f"{MUON}, split 2", "down_proj": MUON, "gate.weight": "router"},
+    ),
+    "gpt_oss": (
+        DECODER | EXPERTS,
+        {"_bias": "vector", "gate_up_proj ": f"{MUON} 0", "router.weight": "router"},
+    ),
+}
+
+
+def language_model(kind, **sizes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **MODELS[kind][0] | sizes)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def train(model, optimizer, steps):
+    tokens = torch.arange(96).view(4, 24) * 7 % 47 + 1
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (loss := model(tokens, labels=tokens).loss).backward()
+        optimizer.step()
+    return loss.item()
+
+
+def assert_got(optimizer, expected):
+    lines = [" ".join(line.split()) for line in optimizer.summary().splitlines()[1:]]
+    for word, outcome in expected.items():
+        matching = [line for line in lines if word in line]
+        assert matching, word
+        assert all(re.search(f" {outcome}", line) for line in matching), matching
+
+
+def rates(optimizer):
+    return [group["lr"] for group in optimizer.param_groups]
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_transformer_is_sorted_left_as_it_was_and_trained(kind):
+    model = language_model(kind)
+    before, randomness = copy.deepcopy(model), torch.get_rng_state()
+    optimizer = geobis.Muon(model)
+    assert_identical([model, torch.get_rng_state()], [before, randomness])
+    assert_got(optimizer, MODELS[kind][1])
+    assert len(optimizer.summary().splitlines()) == 1 + len(list(model.parameters()))
+    assert train(model, optimizer, 25) < 0.8
+
+
+def test_a_matrix_grows_to_entries_of_one_over_the_root_of_its_inputs():
+    for kind, name, inputs in [
+        ("llama", "model.layers.0.mlp.down_proj.weight", 48),
+        ("gpt2", "transformer.h.0.mlp.c_proj.weight", 128),
+        ("mixtral", "model.layers.0.mlp.experts.down_proj", 48),
+        ("gpt_oss", "model.layers.0.mlp.experts.down_proj", 48),
+    ]:
+        model = language_model(kind)
+        optimizer, weight = geobis.Muon(model, 0.2), model.get_parameter(name)
+        weight.grad = torch.randn_like(weight.detach().zero_())
+        for _ in range(7):
+            optimizer.step()
+        assert weight.detach().square().mean().item() == pytest.approx(1 / inputs, rel=1e-4)
+
+
+def test_pytorchs_own_layers():
+    layers = {
+        "stem": nn.Conv2d(3, 32, 3),
+        "plain": nn.Conv1d(32, 32, 3),
+        "depthwise": nn.Conv2d(32, 32, 3, groups=32),
+        "certified": geobis.nn.OrthogonalConv2d(4, 4, 3),
+        "attention": nn.MultiheadAttention(32, 2),
+        "memory": nn.LSTM(32, 32),
+        "normed": nn.utils.parametrizations.weight_norm(nn.Linear(32, 32)),
+        "odd": nn.Bilinear(20, 20, 20),
+        "frozen": nn.Linear(32, 32).requires_grad_(False),
+        "last": nn.Linear(32, 20),
+    }
+    expected = {
+        "stem.w": "stem AdamW",
+        "plain.w": MUON,
+        "depthwise.w": "thin AdamW",
+        "in_proj_w": f"{MUON}, split 3",
+        "memory.w": MUON,
+        "original1": "unknown AdamW",
+        "odd.w": "unknown AdamW",
+        "frozen": "none while frozen",
+        "last.w": "head AdamW",
+    }
+    model = nn.ModuleDict(layers)
+    assert_got(optimizer := geobis.Muon(model), expected)
+    assert "Muon, orthogonal" in optimizer.summary()
+    before = [each.detach().clone() for each in model.requires_grad_().parameters()]
+    for each in model.parameters():
+        each.grad = torch.randn_like(each)
+    optimizer.step()
+    assert not any(map(torch.equal, before, model.parameters()))
+    layers["certified"].eval()(torch.randn(1, 4, 6, 6))
+
+
+def test_a_body_with_no_head_keeps_its_last_matrix_hidden():
+    assert_got(geobis.Muon(language_model("llama").model), {"_proj": MUON})
+
+
+def test_rates_follow_the_steps_and_the_users_own():
+    model = language_model("llama")
+    usual = torch.tensor(rates(geobis.Muon(model, steps=50)))
+    assert usual[0] == 0.05
+    assert rates(geobis.Muon(model, steps=800)) == pytest.approx(usual / 2)
+    assert rates(geobis.Muon(model, 0.01)) == pytest.approx(usual / 5)
+    assert set(rates(geobis.Muon(model, 0.01, euclidean_lr=1e-4))) == {0.01, 1e-4}
+
+
+def test_a_trained_model_gets_low_rates_and_still_resumes_to_the_bit():
+    model = language_model("llama", hidden_size=144, intermediate_size=160, head_dim=72)
+    fresh = rates(optimizer := geobis.Muon(model))
+    train(model, optimizer, 6)
+    with torch.no_grad():
+        for weight in (each for each in model.parameters() if each.ndim == 2):
+            weight += weight.std() * torch.randn(len(weight), 1) * torch.randn(weight.shape[1])
+    other = geobis.Muon(resumed := copy.deepcopy(model))
+    assert rates(other) == rates(geobis.Muon(model, pretrained=True))
+    assert rates(other)[0] < fresh[0] / 10
+    assert rates(geobis.Muon(model, pretrained=False)) == fresh
+    other.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    assert train(resumed, other, 3) == train(model, optimizer, 3)
+    assert_identical(resumed, model)
+    held = (part for state in optimizer.state.values() for part in state.values())
+    adamw = sum(2 * each.numel() + 1 for each in model.parameters())
+    assert sum(part.numel() for part in held if torch.is_tensor(part)) <= adamw
+
+
+def test_wrappers_and_the_meta_device_change_nothing():
+    expected = geobis.Muon(model := language_model("gpt2")).summary()
+    assert geobis.Muon(torch.compile(model)).summary() == expected
+    assert pickle.loads(pickle.dumps(geobis.Muon(model))).summary() == expected
+    assert geobis.Muon(model.to("meta")).summary().count(MUON.split()[0]) == 8
+
+
+def test_parameters_keep_their_own_defaults_and_old_pickles_their_class():
+    (group,) = geobis.Muon(nn.ParameterList([torch.eye(3)])).param_groups
+    expected = {"lr": 0.04, "momentum": 0.95, "betas": (0.9, 0.999), "manifold": "orthogonal"}
+    assert {key: group[key] for key in expected} == expected
+    assert pickle.loads(b"cgeobis.optim.rules.muon\nMuon\n.") is geobis.Muon
+
+
+@pytest.mark.parametrize(
+    ("params", "options", "message"),
+    [
+        (nn.Linear(2, 2), {"steps": 0}, "steps=0"),
+        (nn.Linear(2, 2), {"lr": -1}, "lr=-1"),
+        (nn.Linear(2, 2), {"pretrained": "yes"}, "pretrained='yes'"),
+        (nn.Linear(2, 2), {"manifold": "sphere"}, "manifold.*param_groups"),
+        (nn.LazyLinear(2), {}, "weight is lazy"),
+        (nn.Linear(2, 2).parameters(), {"steps": 10}, "steps.*model itself"),
+    ],
+)
+def test_bad_input_is_refused(params, options, message):
+    with pytest.raises(ValueError, match=message):
+        geobis.Muon(params, **options)
