@@ -19,6 +19,7 @@ from benchmarks.racing import TUNING_SEEDS, climb
 from examples.language_model import schedule
 
 WIDTH, STEPS = 192, 200
+WIDE, LONG = 512, 2000
 # The sides take turns this often in a run, so that a slow spell of the machine hits them alike.
 TURNS = 20
 Build = Callable[[nn.Module, int], list[torch.optim.Optimizer]]
@@ -146,8 +147,8 @@ def in_turns(*runs: Training) -> tuple[Training, ...]:
 
 
 @cache
-def _trial(model: str, rates: Rates, muon: bool, data_dir: Path | None) -> float:
-    (run,) = in_turns(Training(model, rival(rates, muon), TUNING_SEEDS[0], data_dir))
+def _trial(model: str, rates: Rates, muon: bool, data_dir: Path | None, *sizes: int) -> float:
+    (run,) = in_turns(Training(model, rival(rates, muon), TUNING_SEEDS[0], data_dir, *sizes))
     return round(run.score, 4) if math.isfinite(run.score) else math.inf
 
 
@@ -166,3 +167,17 @@ def tuned(model: str, data_dir: Path | None, muon: bool = True) -> Rates:
             key = f"{model}: {'Muon' if muon else 'AdamW'}: {name}"
             rates = rates._replace(**{name: climb(key, cost, getattr(rates, name))})
     return rates
+
+
+def tuned_when_wide(model: str, data_dir: Path | None) -> Rates:
+    """Muon's rates for the wide and long run: the narrow model's, times one tuned factor."""
+    narrow = tuned(model, data_dir)
+
+    def times(factor: float) -> Rates:
+        hidden, embeddings, head, rest = (rate * factor for rate in narrow[:4])
+        return Rates(hidden, embeddings, head * math.sqrt(WIDTH / WIDE), rest, narrow.intake)
+
+    def cost(factor: float, _: float) -> float:
+        return _trial(model, times(factor), True, data_dir, WIDE, LONG)
+
+    return times(climb(f"{model} of width {WIDE}: Muon: factor", cost, 0.25))
