@@ -14,6 +14,7 @@ from benchmarks import (
     manifolds,
     mnist,
     models,
+    sharded,
     solvers,
     steps,
     transformer,
@@ -35,10 +36,13 @@ BENCHMARKS = {
     "scaling": designs.scaling,
     "convolution-steps": convolutions.step_times,
     "muon-steps": transformer.step_times,
+}
+# These need a data set, a model or a GPU.
+BY_NAME = {
     "certified": convolutions.certified,
     "transformer": transformer.main,
     "large-transformer": transformer.large,
-    "widths": transformer.widths,
+    "sharded": sharded.main,
     "finetune": finetune.main,
     "finetune-steps": finetune_steps.main,
     "gpu": steps.on_gpu,
@@ -46,11 +50,12 @@ BENCHMARKS = {
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument(
-    "names", nargs="*", help=f"of {', '.join(BENCHMARKS)}; by default those up to muon-steps"
+    "names", nargs="*", help=f"by default {', '.join(BENCHMARKS)}; also {', '.join(BY_NAME)}"
 )
 parser.add_argument("--data-dir", type=Path, help="a folder with the data sets")
 arguments = parser.parse_args()
-if unknown := set(arguments.names) - set(BENCHMARKS):
-    parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {list(BENCHMARKS)}")
-for name in arguments.names or list(BENCHMARKS)[:-7]:
-    BENCHMARKS[name](arguments.data_dir)
+known = BENCHMARKS | BY_NAME
+if unknown := set(arguments.names) - set(known):
+    parser.error(f"unknown benchmarks {sorted(unknown)}; choose from {list(known)}")
+for name in arguments.names or BENCHMARKS:
+    known[name](arguments.data_dir)

@@ -70,8 +70,10 @@ class Text:
         )
         self.held_out = test[:: len(test) // 2048][:2048]
 
-    def loss(self, model: nn.Module, generator: torch.Generator) -> Tensor:
-        chosen = torch.randint(len(self.training), (BATCH,), generator=generator)
+    def loss(
+        self, model: nn.Module, generator: torch.Generator, share: slice = slice(None)
+    ) -> Tensor:
+        chosen = torch.randint(len(self.training), (BATCH,), generator=generator)[share]
         return self._loss(model, self.training[chosen])
 
     def _loss(self, model: nn.Module, windows: Tensor) -> Tensor:

@@ -49,9 +49,7 @@ PEERS = partial(torch.optim.Adam, fused=True), torch.optim.Adam
 
 
 def _ours(manifold: str) -> Any:
-    if manifold == "sphere":
-        return partial(geobis.Muon, manifold=manifold, shape=(1, -1), radius="start")
-    return partial(geobis.Adam, manifold=manifold)
+    return partial(geobis.Muon if manifold == "fixed-norm" else geobis.Adam, manifold=manifold)
 
 
 def _model_rows(cases: Sequence[tuple[Any, ...]], device: str) -> Iterator[list[str]]:
@@ -72,7 +70,7 @@ def _model_rows(cases: Sequence[tuple[Any, ...]], device: str) -> Iterator[list[
 def model_table(device: str) -> str:
     rows = list(_model_rows([(*each, "orthogonal", torch.float32) for each in SHAPES], device))
     large = [("4096×4096", [(4096, 4096)], "orthogonal", torch.float32), *MODELS]
-    large.append(("Muon, fixed norm, one block of width 768", BLOCK, "sphere", torch.float32))
+    large.append(("Muon, fixed norm, a block of width 768", BLOCK, "fixed-norm", torch.float32))
     rows += (row for model in large for row in _model_rows([model], device))
     header = ["Default step (ms)", "geobis", "fused Adam", "default Adam"]
     return table([*header, "geobis / fused", "geobis / default"], rows)

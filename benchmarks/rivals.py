@@ -169,15 +169,14 @@ def tuned(model: str, data_dir: Path | None, muon: bool = True) -> Rates:
     return rates
 
 
-def tuned_when_wide(model: str, data_dir: Path | None) -> Rates:
-    """Muon's rates for the wide and long run: the narrow model's, times one tuned factor."""
-    narrow = tuned(model, data_dir)
+def tuned_when_long(model: str, data_dir: Path | None) -> Rates:
+    """Muon's rates for the long run: the short one's, times a factor tuned at the usual width."""
+    short = tuned(model, data_dir)
 
     def times(factor: float) -> Rates:
-        hidden, embeddings, head, rest = (rate * factor for rate in narrow[:4])
-        return Rates(hidden, embeddings, head * math.sqrt(WIDTH / WIDE), rest, narrow.intake)
+        return Rates(*(rate * factor for rate in short[:4]), short.intake)
 
     def cost(factor: float, _: float) -> float:
-        return _trial(model, times(factor), True, data_dir, WIDE, LONG)
+        return _trial(model, times(factor), True, data_dir, WIDTH, LONG)
 
-    return times(climb(f"{model} of width {WIDE}: Muon: factor", cost, 0.25))
+    return times(climb(f"{model}, {LONG} steps: Muon: factor", cost, 0.36))

@@ -1,4 +1,4 @@
-"""A small byte-level transformer, trained by one `geobis.Muon` with its hidden norms fixed.
+"""A small byte-level transformer, trained by `geobis.Muon` with nothing tuned.
 
 It learns the file named on the command line, or else Python's own reference manual.
 """
@@ -13,7 +13,6 @@ from torch import Tensor, nn
 import geobis
 
 CONTEXT, BATCH, HEAD_SIZE = 64, 16, 32
-HIDDEN = "blocks.*.matrices.*"
 
 
 class Block(nn.Module):
@@ -71,10 +70,7 @@ def main(text: bytes | None = None, steps: int = 300, width: int = 192) -> dict[
     held_out = held_out[torch.randint(len(held_out), (256,))]
 
     model = Transformer(width)
-    fixed_norm = {"shape": (1, -1), "radius": "start"}
-    groups = geobis.param_groups(model, sphere={HIDDEN: fixed_norm})
-    # A short run on small batches does best with a short momentum, and high rates.
-    optimizer = geobis.Muon(groups, lr=0.06, momentum=0.7, euclidean_lr=0.03)
+    optimizer = geobis.Muon(model, steps=steps)
     scheduler = schedule(optimizer, steps)
 
     before = model(held_out).item()

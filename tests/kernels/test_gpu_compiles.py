@@ -39,6 +39,11 @@ def passes_over_rows(shape):
     gpu.probe_generators(apart(stack), apart(stack), torch.ones(4, shape[1]), None, lambda s: s)
 
 
+def whitened_signs():
+    grams = gpu.sign_cells(torch.ones(1, 128, 9), order := torch.arange(128)[None], 2)
+    gpu.shrink_cells(torch.eye(128)[None], grams.zero_(), order, 0.4)
+
+
 def sampled_step(rows):
     square, each = torch.ones(1, rows, rows), torch.ones(1, rows)
     first = torch.zeros(rows, dtype=torch.int64)
@@ -63,7 +68,7 @@ CASES = {
         lambda: default_step((2, 256, 50), 2, True, torch.bfloat16),
     ),
     "signed cells of 64": (6, lambda: default_step((3, 192, 96), 3, signed=True)),
-    "signs": (3, lambda: gpu.sign_cells(torch.ones(1, 128, 9), torch.arange(128)[None], 2)),
+    "whitened signs": (4, whitened_signs),
     "rows": (5, lambda: passes_over_rows((2, 100, 32))),
     "rows of one entry": (5, lambda: passes_over_rows((1, 1, 1))),
     "one column": (3, plain_cells_of_one_column),

@@ -73,7 +73,7 @@ class Orthogonal(Geometry):
         factor = math.sqrt(points.rows / points.columns)
         return matrix_sizes(generator_sizes(points, vectors, step, factor))
 
-    gradient_sizes = tangent_sizes
+    gradient_sizes = tangent_sizes  # type: ignore[assignment]
 
     def blocks(self, points: Matrices, direction: Direction, split: Split) -> Blocks:
         scales, (count, rows, columns) = direction.scales, points.shape

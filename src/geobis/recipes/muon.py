@@ -150,7 +150,8 @@ def _groups(
     model: nn.Module, roles: dict[Tensor, Role], lr: float, euclidean_lr: float | None
 ) -> list[dict[str, Any]]:
     """The constrained groups, and then the free ones. No value of a weight has a say."""
-    names, groups = names_of(model), {}
+    names = names_of(model)
+    groups: dict[object, dict[str, Any]] = {}
     for parameter, role in roles.items():
         view = {key: value for key, value in (role.view or {}).items() if value is not None}
         if role.name == "hidden":

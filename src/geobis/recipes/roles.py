@@ -75,7 +75,7 @@ def _shared(claims: list[Role]) -> Role:
 def _heads(modules: dict[str, Any], dense: dict[str, Tensor]) -> list[Tensor]:
     """The model's own word, or telling names, or else a last dense layer that is like no other."""
     asked = (getattr(each, "get_output_embeddings", lambda: None)() for each in modules.values())
-    heads = [layer.weight for layer in asked if hasattr(layer, "weight")]
+    heads = [layer.weight for layer in asked if layer is not None and hasattr(layer, "weight")]
     heads += [weight for name, weight in dense.items() if _HEAD.search(name)]
     kinds = [(re.sub(r"\d+", "", name), weight.shape) for name, weight in dense.items()]
     if heads or not kinds or Counter(kinds)[kinds[-1]] > 1:
@@ -101,7 +101,8 @@ def _role(module: nn.Module, name: str, parameter: Tensor) -> Role:
         is_wrapper(parameter) and not is_sharded(parameter)
     ):
         return Role("unknown", inputs)
-    view, transposed = {"shape": storage.matrices}, storage.transposed
+    view: dict[str, Any] = {"shape": storage.matrices}
+    transposed = storage.transposed
     if storage.filters:
         if module.in_channels <= MOST_COLOURS:  # type: ignore[operator]
             return Role("stem", inputs)

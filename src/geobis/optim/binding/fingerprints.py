@@ -28,7 +28,8 @@ def fingerprint(
 ) -> tuple[Fingerprint, list[Any]]:
     """The fingerprint, and the gradients that there are."""
     marks: list[Any] = []
-    clock, held, gradients = [], [], []
+    held: list[Any] = []
+    clock, gradients = [], []
     for group in groups:
         marks += id(group), *map(group.get, _WATCHED)
         constrained = group["manifold"] != "euclidean"
