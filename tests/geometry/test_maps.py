@@ -1,5 +1,8 @@
 """Distances and maps against geoopt, and against the textbook at sixty digits."""
 
+import math
+from functools import partial
+
 import geoopt
 import mpmath
 import pytest
@@ -7,7 +10,7 @@ import torch
 from torch.autograd import gradcheck
 from torch.testing import assert_close
 
-from geobis import constraint_error, distance, expmap, logmap, project_
+from geobis import Adam, constraint_error, distance, expmap, logmap, project_
 
 PEERS = [
     ("sphere", {}, geoopt.Sphere()),
@@ -120,9 +123,55 @@ def test_spheres_may_be_complex_scaled_or_in_columns():
         (torch.eye(3), "sphere", {"dim": 2}, "dim=2"),
         (torch.ones(3), "spd", {}, "square matrices"),
         (-torch.eye(3), "spd", {}, "y is not positive definite"),
+        (torch.ones(3, 3).triu(), "spd", {}, "y is not positive definite. It must be symmetric"),
+        (torch.zeros(3), "sphere", {}, "y is zero"),
+        (-torch.eye(3), "lorentz", {}, "y has a negative time"),
         ([1, 0, 0], "sphere", {}, "must be tensors"),
     ],
 )
 def test_bad_input_is_named(other, manifold, options, message):
     with pytest.raises(ValueError, match=message):
         distance(torch.eye(3), other, manifold, **options)
+
+
+@pytest.mark.parametrize("start", [1, 40, 300])
+def test_points_far_out_on_an_axis_keep_their_distance(start):
+    radii = torch.tensor([start, start + 1], dtype=torch.float64)
+    x, y = torch.stack([radii.cosh(), 0 * radii, radii.sinh()], 1)
+    assert distance(x, y, "lorentz").item() == pytest.approx(1, rel=1e-12)
+    assert_close(tangent := logmap(x, y, "lorentz"), x.flip(0))
+    assert_close(expmap(x, tangent, "lorentz"), y)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_singular_covariances_are_refused_as_the_optimizers_refuse_them(dtype):
+    signals = torch.randn(100, 8, 200, dtype=dtype)
+    signals -= signals.mean(1, keepdim=True)
+    identity = torch.eye(8, dtype=dtype)
+    for covariance in signals @ signals.mT:
+        for action in (
+            partial(distance, identity, covariance, "spd"),
+            partial(torch.vmap(partial(logmap, manifold="spd")), covariance[None], identity[None]),
+            partial(Adam, [covariance], manifold="spd"),
+        ):
+            with pytest.raises(ValueError, match="singular") as caught:
+                action()
+            assert ("float64" in str(caught.value)) == (dtype == torch.float32)
+
+
+def test_channels_may_have_units_of_their_own():
+    x, y = points("spd", {}), points("spd", {})
+    units = torch.tensor([1e-13, 1e-11, 1e-9]).double()
+    scaled = [(each * units * units[:, None]).float() for each in (x, y)]
+    assert_close(distance(*scaled, "spd"), distance(x, y, "spd").float())
+    assert_close(distance(x, 1e-200 * x, "spd").item(), 200 * math.log(10) * 3**0.5)
+
+
+def test_antipodes_have_a_distance_and_no_logarithm():
+    x = project_(torch.randn(5), "sphere")
+    assert distance(x, -x, "sphere").item() == pytest.approx(math.pi)
+    with pytest.raises(ValueError, match="antipodes"):
+        logmap(x, -3 * x, "sphere")
+    x = project_(x.double(), "sphere")
+    tangent = logmap(x, 1e-13 * torch.randn(5) - x, "sphere")
+    assert_close(torch.stack([tangent @ x, tangent.norm()]), x.new_tensor([0, math.pi]))

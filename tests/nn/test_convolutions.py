@@ -277,3 +277,83 @@ def test_stored_factors_keep_their_meaning():
     expected = torch.zeros(2, 1, 2, 3)
     expected[1, 0, 0, 2], expected[0, 0, 1, 0] = 0.6, 0.8
     torch.testing.assert_close(layer.weight, expected)
+
+
+def routes(layer, inputs):
+    """Every way to an output, but a pass of training."""
+    call = torch.func.functional_call
+    return {
+        "no_grad": lambda: torch.no_grad()(layer)(inputs),
+        "export": lambda: torch.export.export(layer, (inputs,)).module()(inputs),
+        "trace": lambda: torch.jit.trace(layer, inputs, check_trace=False)(inputs),
+        "vmap": lambda: torch.vmap(layer)(inputs),
+        "functional": lambda: call(layer, layer.state_dict(), inputs),
+        "ensemble": lambda: torch.vmap(lambda each: call(layer, each, inputs))(
+            torch.func.stack_module_state([layer, layer])[0]
+        )[0],
+        "compile": lambda: torch.no_grad()(
+            torch.compile(layer, fullgraph=True, backend="aot_eager")
+        )(inputs),
+    }
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("training", [False, True])
+def test_no_route_skips_the_check(training):
+    layer, inputs = scrambled(OrthogonalConv2d(4, 4, 3)).train(training), torch.randn(2, 4, 4, 4)
+    for route in routes(layer, inputs).values():
+        torch.testing.assert_close(route(), layer.export()(inputs))
+    traced = torch.jit.trace(layer, inputs, check_trace=False)
+    layer.mixer.data *= 50
+    assert traced(inputs).isnan().all()
+    for route in routes(layer, inputs).values():
+        with pytest.raises(RuntimeError, match="no longer orthogonal"):
+            route()
+
+
+def test_training_by_another_optimizer_warns_at_its_second_pass():
+    with pytest.warns(RuntimeWarning, match=r"no longer orthogonal.*param_groups"):
+        train(OrthogonalConv2d(4, 4, 3), torch.optim.Adam, lr=1e-3, steps=2)
+
+
+def stretch(layer):
+    spectrum = torch.fft.fft2(layer.weight.detach().double(), (3, 3))
+    return torch.linalg.svdvals(spectrum.permute(2, 3, 0, 1))
+
+
+def test_small_errors_in_many_entries_do_not_add_up():
+    layer = scrambled(OrthogonalConv2d(256, 256, 3))
+    layer.mixer.data += 4e-5 * layer.mixer.data @ torch.ones(256, 256)
+    assert stretch(layer).max() > 1.01
+    assert stretch(layer.eval()).max() < 1 + 1e-5
+
+
+def test_an_average_of_layers_is_the_nearest_orthogonal_one():
+    layer, inputs = OrthogonalConv2d(4, 4, 3), torch.randn(2, 4, 4, 4)
+    average = torch.optim.swa_utils.AveragedModel(layer)
+    for _ in range(3):
+        average.update_parameters(train(layer, lr=0.1, steps=2))
+    assert geobis.constraint_error(average.module.mixer[0]) > 1e-3
+    outputs = average.eval()(inputs)
+    assert (stretch(average.module) - 1).abs().max() < 1e-5
+    geobis.param_groups(average)
+    torch.testing.assert_close(average(inputs), outputs)
+
+
+@pytest.mark.parametrize("kind", [OrthogonalConv2d, OrthogonalConvTranspose2d])
+@pytest.mark.parametrize(("kernel", "stride"), [(7, 1), (6, 1), ((7, 1), 2), (3, 2)])
+def test_an_exported_layer_takes_the_same_sizes_and_can_be_scripted(kind, kernel, stride):
+    layer = scrambled(kind(3, 3, kernel, (stride, 1)))
+    plain = pickle.loads(pickle.dumps(layer.export()))
+    small, large, scripted = torch.randn(2, 3, 2, 1), torch.randn(3, 8, 8), torch.jit.script(plain)
+    torch.testing.assert_close(plain(small), layer(small))
+    torch.testing.assert_close(scripted(large), layer(large))
+    for each in (plain, scripted) if stride > 1 and not kind.transposed else ():
+        with pytest.raises((ValueError, torch.jit.Error), match="does not divide"):
+            each(torch.zeros(3, 7, 8))
+
+
+def test_maxmin_sorts_infinities_and_can_be_traced():
+    inputs = torch.tensor([[1, math.inf, -math.inf, 2]])
+    for layer in (MaxMin(), torch.fx.symbolic_trace(MaxMin()), torch.jit.script(MaxMin())):
+        assert layer(inputs).tolist() == [[1, math.inf, -math.inf, 2]]

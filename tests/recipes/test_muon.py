@@ -134,7 +134,7 @@ def test_a_body_with_no_head_keeps_its_last_matrix_hidden():
 def test_rates_follow_the_steps_and_the_users_own():
     model = language_model("llama")
     usual = torch.tensor(rates(geobis.Muon(model, steps=50)))
-    assert usual[0] == 0.05
+    assert usual[0] == 0.06
     assert rates(geobis.Muon(model, steps=800)) == pytest.approx(usual / 2)
     assert rates(geobis.Muon(model, 0.01)) == pytest.approx(usual / 5)
     assert set(rates(geobis.Muon(model, 0.01, euclidean_lr=1e-4))) == {0.01, 1e-4}

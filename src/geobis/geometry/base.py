@@ -196,8 +196,10 @@ class Geometry(ABC):
     scale_options: ClassVar[tuple[str, ...]] = ()
     #: Whether it can follow a signed direction.
     takes_signs = False
-    #: What to add when a weight is refused for being off the manifold.
-    advice = ""
+
+    def advice(self, dtype: torch.dtype) -> str:
+        """What to add when a weight of this type is refused for being off the manifold."""
+        return ""
 
     def passes(self, layout: Layout) -> list[Layout]:
         """The layout for each pass of a step, transposed if the pass needs that."""

@@ -72,8 +72,12 @@ class Constraint(NamedTuple):
 
     def holds(self, tensor: Tensor, padded: bool = True) -> bool:
         """Whether the tensor is as near as a careful construction in its type leaves it."""
-        tolerance = 2 * torch.finfo(tensor.dtype).eps if tensor.dtype in HALF_TYPES else 1e-4
-        return self.violation(tensor, padded) <= tolerance
+        return self.violation(tensor, padded) <= tolerance_of(tensor.dtype)
+
+
+def tolerance_of(dtype: torch.dtype) -> float:
+    """The largest constraint error that counts as rounding."""
+    return 2 * torch.finfo(dtype).eps if dtype in HALF_TYPES else 1e-4
 
 
 def locate(tensor: Tensor, options: Mapping[str, Any]) -> Constraint:

@@ -8,7 +8,7 @@ from torch import Tensor
 from geobis.geometry.base import Blocks, Direction, Geometry, Split
 from geobis.geometry.factors import dot
 from geobis.geometry.layout import Layout
-from geobis.geometry.sphere import TINY, SignedRows, Sphere
+from geobis.geometry.sphere import SignedRows, Sphere, positive
 from geobis.geometry.whitening import sign_of_cells
 from geobis.kernels.matrices import Matrices
 
@@ -55,7 +55,7 @@ class SignedMatrices(SignedRows):
 
     @property
     def _growing(self) -> Tensor:
-        return self._squares < self._goal * (1 - ARRIVED)
+        return self._squares * ~self._empty < self._goal * (1 - ARRIVED)
 
     def _normal_share(self, products: Tensor) -> Tensor:
         return super()._normal_share(products).masked_fill_(self._growing, 0)
@@ -70,7 +70,8 @@ class SignedMatrices(SignedRows):
         if not self._goal:
             return keep, gain
         # A straight step, as long as it will be on the sphere, and cut back if it passes that.
-        straight = (self._goal / signs.clamp(min=TINY)).sqrt_() * -step_size * self._stirred
-        squares = self._squares + straight * (2 * products + straight * signs)
+        straight = positive(signs).rsqrt_() * (self._stirred & (signs > 0))
+        straight *= -step_size * self._goal**0.5
+        squares = self._squares * ~self._empty + straight * (2 * products + straight * signs)
         cut, growing = (self._goal / squares.clamp_(min=self._goal)).sqrt_(), self._growing
         return cut.where(growing, keep), torch.where(growing, straight * cut, gain)

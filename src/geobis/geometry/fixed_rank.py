@@ -70,10 +70,10 @@ class _SubspaceFrame(Frame):
         )
         down, across = noise.to(point).tensor_split([rows])
         # Far below rounding, but it makes the directions that a lower rank leaves open random ones.
-        faint = (frobenius_norms(point) * limits.eps**2 + limits.tiny**0.45).to(point.dtype)
-        self.point, self.rank = point, rank
-        self.right = _basis(point.mT @ _basis(point @ across) + faint * across)
-        self.left = _basis(point @ self.right + faint * down)
+        faint, norms = limits.eps**2, frobenius_norms(point).to(point.dtype)
+        self.point, self.rank, unit = point, rank, point / norms.clamp(min=limits.tiny)
+        self.right = _basis(unit.mT @ _basis(unit @ across) + faint * across)
+        self.left = _basis(unit @ self.right + faint * down)
 
     def coordinates(self, gradient: Tensor) -> Tensor:
         return self.tangent(gradient)
@@ -86,7 +86,9 @@ class _SubspaceFrame(Frame):
 
     def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
         norms = frobenius_norms(tangent)
-        factors = (LONGEST_TURN / norms).clamp_(max=step_sizes).to(tangent.dtype).nan_to_num_()
+        # Far past any useful step, and short enough for the products below.
+        longest = (frobenius_norms(self.point) * 10).clamp_(min=LONGEST_TURN)
+        factors = (longest / norms).clamp_(max=step_sizes).to(tangent.dtype).nan_to_num_()
         moved = torch.addcmul(self.point, tangent, factors, value=-1)
         # That has at most twice the rank, so its nearest point takes only a small decomposition.
         left = _basis(torch.cat([self.left, moved @ self.right], 2))

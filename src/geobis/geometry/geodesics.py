@@ -1,20 +1,19 @@
 """Distances and maps at curvature ±1 and of positive-definite matrices, free of cancellation.
 
-A ratio such as sinh(t)/t is taken as a function of t², so that its derivative is right at zero.
+Each is a smooth function of squared lengths, so that its derivatives are right where points meet.
 """
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
 from geobis.geometry.factors import dot
-from geobis.geometry.spd import symmetric
+from geobis.geometry.refusals import refuse
+from geobis.geometry.smooth import cosine, log_of_square, ratio
+from geobis.geometry.spd import SPD, is_unsound, symmetric
 
-# Below this square, two terms of a series are exact in float64.
-SMALL = 1e-8
 # A point that rounding has carried this far past the rim counts as on it.
 RIM = 1e-5
 
@@ -22,148 +21,187 @@ RIM = 1e-5
 class Geodesics(Protocol):
     """Points and tangents lie along the last axis, or for matrices the last two."""
 
-    def distance(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def check(self, name: str, points: Tensor, dtype: torch.dtype) -> None:
+        """Refuse what stands for no point. It was rounded to this type."""
+
+    def check_path(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
+        """Refuse points that have no one shortest path."""
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor: ...
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor: ...
 
 
-def _ratio(function: Callable[[Tensor], Tensor], squares: Tensor, cubic: float) -> Tensor:
-    """f(t)/t, for an odd f(t) = t + cubic·t³ + …"""
-    small = squares < SMALL
-    roots = squares.masked_fill(small, 0.25).sqrt()
-    return torch.where(small, 1 + cubic * squares, function(roots) / roots)
-
-
-def _length(vectors: Tensor) -> Tensor:
-    # Unlike the root of a sum, this has a gradient of zero at zero.
-    return vector_norm(vectors, dim=-1, keepdim=True)
-
-
 def _unit(vectors: Tensor) -> Tensor:
-    return vectors / (lengths := _length(vectors)).masked_fill(lengths == 0, 1)
+    # No square of what is left can overflow or vanish.
+    largest = vectors.detach().abs().amax(-1, keepdim=True)
+    vectors = vectors / largest.masked_fill(largest == 0, 1)
+    return vectors / dot(vectors, vectors).masked_fill(largest == 0, 1).sqrt()
 
 
-class OnSphere:
-    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+class OnSphere(Geodesics):
+    def check(self, name: str, points: Tensor, dtype: torch.dtype) -> None:
+        # Among other rows, zeros may be a table's padding.
+        if points.numel():
+            refuse(~points.any(), f"{name} is zero, and has no direction. Give a point.")
+
+    def check_path(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
         x, y = _unit(x), _unit(y)
-        return 2 * torch.atan2(_length(x - y), _length(x + y))[..., 0]
+        opposite = vector_norm(x + y, dim=-1, keepdim=True) < 2 * torch.finfo(dtype).eps
+        refuse(
+            opposite & (dot(x, y) < 0),
+            "x and y are antipodes, so no one path between them is shortest. Move one of them.",
+        )
+
+    def _angles(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Which are obtuse; the angle of those, and the squared tangent of half the others."""
+        apart, together = dot(x - y, x - y), dot(x + y, x + y)
+        obtuse = apart > together
+        sides = (vector_norm(each.masked_fill(~obtuse, 1), dim=-1) for each in (x - y, x + y))
+        tangents = apart / together.masked_fill(obtuse | (together == 0), 1)
+        return obtuse, 2 * torch.atan2(*sides)[..., None], tangents
+
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        obtuse, angles, tangents = self._angles(_unit(x), _unit(y))
+        return torch.where(obtuse, angles**2, 4 * tangents * ratio(torch.atan, tangents) ** 2)[
+            ..., 0
+        ]
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         x = _unit(x)
         u = u - dot(x, u) * x
-        return _length(u).cos() * x + _ratio(torch.sin, dot(u, u), -1 / 6) * u
+        return cosine(torch.sin, dot(u, u)) * x + ratio(torch.sin, dot(u, u)) * u
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         x, y = _unit(x), _unit(y)
-        half = (y - x) / 2
-        cosine = (_length(x + y) / 2).clamp(min=torch.finfo(x.dtype).eps)
-        stretch = _ratio(lambda sine: torch.atan2(sine, cosine), dot(half, half), 1 / 6)
-        return (half - dot(x, half) * x) * (2 * stretch / cosine)
+        obtuse, angles, tangents = self._angles(x, y)
+        # Both have the tangent part of y, and the shorter loses fewer digits on the way.
+        near = torch.where(obtuse, y + x, y - x)
+        across = near - dot(x, near) * x
+        far = angles * _unit(across.masked_fill(~obtuse, 1))
+        return torch.where(obtuse, far, across * (1 + tangents) * ratio(torch.atan, tangents))
 
 
-class InBall:
-    def _placed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The point in the unit ball, and its room 1 − ‖x‖². Outside the ball that is NaN."""
+def _squared_distance(squares: Tensor) -> Tensor:
+    """In hyperbolic space, from sinh²(d/2)."""
+    return (4 * squares * ratio(torch.asinh, squares) ** 2)[..., 0]
+
+
+def _over_sinh(squares: Tensor) -> Tensor:
+    """d / sinh d, from the same."""
+    return ratio(torch.asinh, squares) * (1 + squares).rsqrt()
+
+
+class InBall(Geodesics):
+    def _room(self, x: Tensor) -> Tensor:
+        """1 − ‖x‖². Outside the ball that is NaN."""
         room = 1 - dot(x, x)
-        return x, room.clamp(min=torch.finfo(x.dtype).eps).masked_fill(room < -RIM, torch.nan)
+        return room.clamp(min=torch.finfo(x.dtype).eps).masked_fill(room < -RIM, torch.nan)
 
-    def _from_frame(self, x: Tensor, coordinates: Tensor) -> Tensor:
-        return coordinates * self._placed(x)[1] / 2
+    def _squares(self, x: Tensor, y: Tensor) -> Tensor:
+        return dot(y - x, y - x) / (self._room(x) * self._room(y))
 
-    def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        (here, room), (there, other_room) = self._placed(x), self._placed(y)
-        return 2 * (_length(there - here) * (room * other_room).rsqrt()).asinh()[..., 0]
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return _squared_distance(self._squares(x, y))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        (here, room), (there, other_room) = self._placed(x), self._placed(y)
-        apart, rooms = there - here, room * other_room
-        squares = dot(apart, apart) / rooms
-        stretch = 2 * _ratio(torch.asinh, squares, -1 / 6) * (1 + squares).rsqrt()
-        return self._from_frame(x, stretch * (apart / other_room - squares * here))
+        squares = self._squares(x, y)
+        return self._room(x) * _over_sinh(squares) * ((y - x) / self._room(y) - squares * x)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        half = u / (room := self._placed(x)[1])
-        shift, rest = self._placed(half * _ratio(torch.tanh, dot(half, half), -1 / 3))
+        half = u / (room := self._room(x))
+        shift = half * ratio(torch.tanh, dot(half, half))
         # Möbius addition, as a change of x.
-        total = x + shift
+        total, rest = x + shift, self._room(shift)
         return x + room * (shift + dot(shift, shift) * x) / (dot(total, total) + room * rest)
 
 
-class OnHyperboloid(InBall):
+def _time(space: Tensor) -> Tensor:
+    return (1 + dot(space, space)).sqrt()
+
+
+def _squared_area(space: Tensor, other: Tensor) -> Tensor:
+    """‖a‖²‖b‖² − (a·b)², over 1 + ‖a‖². Far out the two terms would cancel."""
+    squares = dot(space, space)
+    near = squares < 1
+    unit = space / squares.masked_fill(near, 1).sqrt()
+    along = dot(unit, other)
+    across = other - along * unit
+    plain = squares.clamp(max=1) * dot(other, other) - along**2
+    return torch.where(near, plain / (1 + squares), dot(across, across) * (squares / (1 + squares)))
+
+
+class OnHyperboloid(Geodesics):
     """The time of a point or a tangent is worked out from its space, whose rounding is harmless."""
 
-    def _time(self, space: Tensor) -> Tensor:
-        return (1 + dot(space, space)).sqrt()
+    def check(self, name: str, points: Tensor, dtype: torch.dtype) -> None:
+        refuse(
+            points[..., 0] < 0,
+            f"{name} has a negative time, so it is not on the hyperboloid's upper sheet. The time "
+            f"comes first. Negate the point, or call geobis.project_({name}, 'lorentz').",
+        )
 
-    def _placed(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        height = 1 + self._time(x[..., 1:])
-        return x[..., 1:] / height, 2 / height
+    def _squares(self, here: Tensor, there: Tensor) -> Tensor:
+        """sinh²(d/2), which is (x₀y₀ − a·b − 1) / 2 for the spaces a and b."""
+        apart, product, now, then = there - here, dot(here, there), _time(here), _time(there)
+        # Both span the same area with a, and the shorter has the smaller rounding.
+        shorter = torch.where(dot(apart, apart) < dot(there, there), apart, there)
+        excess = dot(apart, apart) / (now * then) + _squared_area(here, shorter) * (now / then)
+        alike = excess / (1 + (1 + product.clamp(min=-2)) / (now * then))
+        return torch.where(product > -1, alike, now * then - product - 1) / 2
 
-    def _from_frame(self, x: Tensor, coordinates: Tensor) -> Tensor:
-        time = dot(x[..., 1:], coordinates)
-        return torch.cat([time, coordinates + time * self._placed(x)[0]], -1)
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return _squared_distance(self._squares(x[..., 1:], y[..., 1:]))
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        here, there = x[..., 1:], y[..., 1:]
+        stretch = _over_sinh(squares := self._squares(here, there))
+        space = stretch * (there - here) - 2 * squares * stretch * here
+        return torch.cat([dot(here / _time(here), space), space], -1)
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        space, velocity = x[..., 1:], u[..., 1:]
-        coordinates = velocity - self._placed(x)[0] * dot(space, velocity) / self._time(space)
-        # Far out, the direction must come from the same rounded numbers as the length.
-        velocity = self._from_frame(x, coordinates)[..., 1:]
-        stretch = _ratio(torch.sinh, dot(coordinates, coordinates), 1 / 6)
-        space = _length(coordinates).cosh() * space + stretch * velocity
-        return torch.cat([self._time(space), space], -1)
+        here, velocity = x[..., 1:], u[..., 1:]
+        squares = dot(velocity, velocity) / (1 + dot(here, here)) + _squared_area(here, velocity)
+        space = cosine(torch.sinh, squares) * here + ratio(torch.sinh, squares) * velocity
+        return torch.cat([_time(space), space], -1)
 
 
-def _factor(matrices: Tensor, name: str) -> Tensor:
-    factor, failures = torch.linalg.cholesky_ex(symmetric(matrices))
-    if failures.any():
-        raise ValueError(f"{name} is not positive definite. Call geobis.project_({name}, 'spd').")
-    return factor
+def _factor(matrices: Tensor) -> Tensor:
+    return torch.linalg.cholesky_ex(symmetric(matrices)).L
 
 
 def _under(factor: Tensor, matrices: Tensor) -> Tensor:
     return torch.linalg.solve_triangular(factor, matrices, upper=False)
 
 
-class _LogOfSquare(torch.autograd.Function):
-    """log(AAᵀ). Autograd's own derivative divides by the gaps between the eigenvalues."""
+class OnCone(Geodesics):
+    def check(self, name: str, points: Tensor, dtype: torch.dtype) -> None:
+        message = f"{name} is not positive definite. {SPD().advice(dtype)}"
+        refuse(is_unsound(points.detach(), dtype), message)
 
-    @staticmethod
-    def forward(context: Any, root: Tensor) -> Tensor:
-        vectors, values, _ = torch.linalg.svd(root)
-        context.save_for_backward(root, vectors, values)
-        return vectors * (2 * values.log())[..., None, :] @ vectors.mT
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, slope: Tensor) -> Tensor:
-        root, vectors, values = context.saved_tensors
-        rows, columns = values[..., None], values[..., None, :]
-        # The divided differences of the logarithm are the reciprocals of these.
-        means = rows * columns * _ratio(torch.sinh, (rows / columns).log().square(), 1 / 6)
-        return 2 * vectors @ (vectors.mT @ symmetric(slope) @ vectors / means) @ vectors.mT @ root
-
-
-class OnCone:
-    def _root(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """X's factor L, and a root of L⁻¹YL⁻ᵀ that is exactly I where Y is X."""
-        factor = _factor(x, "x")
+    def _logarithm(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """X's factor L, and log(L⁻¹YL⁻ᵀ), from a root that is exactly I where Y is X."""
+        factor, other = _factor(x), _factor(y)
         identity = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
-        return factor, identity + _under(factor, _factor(y, "y") - factor)
+        near = identity + _under(factor, other - factor)
+        # Adding I would round a far smaller Y away.
+        shrunk = near.diagonal(0, -2, -1).amin(-1)[..., None, None] < 0.5
+        return factor, log_of_square(torch.where(shrunk, _under(factor, other), near))
 
-    def distance(self, x: Tensor, y: Tensor) -> Tensor:
-        return 2 * _length(torch.linalg.svdvals(self._root(x, y)[1]).log())[..., 0]
+    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._logarithm(x, y)[1].square().sum((-2, -1))
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        factor = _factor(x, "x")
+        factor = _factor(x)
         coordinates = symmetric(_under(factor, _under(factor, u).mT))
         root = factor @ torch.linalg.matrix_exp(coordinates.contiguous() / 2)
         return symmetric(root @ root.mT)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        factor, root = self._root(x, y)
-        return symmetric(factor @ _LogOfSquare.apply(root) @ factor.mT)
+        factor, logarithm = self._logarithm(x, y)
+        return symmetric(factor @ logarithm @ factor.mT)
 
 
 GEODESICS: dict[str, Geodesics] = {

@@ -9,6 +9,7 @@ from geobis.geometry.catalogue import build_geometry
 from geobis.geometry.constraints import radius_of
 from geobis.geometry.geodesics import GEODESICS
 from geobis.geometry.hyperbolic import LARGEST_RADIUS
+from geobis.geometry.smooth import root
 from geobis.kernels.operands import widen
 
 
@@ -58,6 +59,10 @@ def _pair(x: Tensor, other: Tensor, name: str, manifold: str, dim: int, **scale:
     pair = [widen(each.to(dtype)) / radius for each in pair]
     if dtype.is_complex:
         pair = [torch.cat([each.real, each.imag], -1) for each in pair]
+    GEODESICS[manifold].check("x", pair[0], x.dtype if x.dtype in geometry.dtypes else dtype)
+    if name == "y":
+        rounded = other.dtype if other.dtype in geometry.dtypes else dtype
+        GEODESICS[manifold].check("y", pair[1], rounded)
     return _Pair(pair[0], pair[1], radius, dim, dtype)
 
 
@@ -72,7 +77,8 @@ def distance(
 ) -> Tensor:
     """The length of the shortest path from `x` to `y`. Its gradient is zero where they meet.
 
-    Like `expmap` and `logmap`, it is differentiable, broadcasts, and computes in float64. A point
+    Like `expmap` and `logmap`, it has derivatives of higher orders too, broadcasts, and computes in
+    float64. What stands for no point, such as a singular covariance, is a `ValueError`. Only a point
     outside the Poincaré ball gives NaN.
 
     Args:
@@ -88,7 +94,8 @@ def distance(
         tensor([1.0986, 2.9444])
     """
     pair = _pair(x, y, "y", manifold, dim, curvature=curvature, radius=radius)
-    return (GEODESICS[manifold].distance(*pair[:2]) * pair.radius).to(pair.dtype.to_real())
+    lengths = root(GEODESICS[manifold].squared_distance(*pair[:2]))
+    return (lengths * pair.radius).to(pair.dtype.to_real())
 
 
 def expmap(
@@ -112,8 +119,8 @@ def expmap(
     arrived = GEODESICS[manifold].expmap(*pair[:2])
     if manifold == "poincare":
         # Rounding must not carry a point onto the rim.
-        norms, bound = arrived.norm(dim=-1, keepdim=True), LARGEST_RADIUS[pair.dtype]
-        arrived = arrived * (bound / norms.clamp(min=bound))
+        squares, bound = arrived.square().sum(-1, keepdim=True), LARGEST_RADIUS[pair.dtype]
+        arrived = arrived * (squares / bound**2).clamp(min=1).rsqrt()
     return pair.restore(arrived)
 
 
@@ -126,7 +133,7 @@ def logmap(
     radius: float | None = None,
     dim: int = -1,
 ) -> Tensor:
-    """The tangent vector at `x` that `expmap` takes to `y`. Antipodes of a sphere have none.
+    """The tangent vector at `x` that `expmap` takes to `y`. Antipodes of a sphere are refused.
 
     The options are those of `distance`.
 
@@ -135,4 +142,5 @@ def logmap(
         tensor([[2.]])
     """
     pair = _pair(x, y, "y", manifold, dim, curvature=curvature, radius=radius)
+    GEODESICS[manifold].check_path(*pair[:2], pair.dtype)
     return pair.restore(GEODESICS[manifold].logmap(*pair[:2]))

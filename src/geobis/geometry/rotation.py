@@ -9,14 +9,17 @@ from geobis.kernels.operands import decomposed, widen
 
 
 def _reflects(matrices: Tensor) -> Tensor:
-    return decomposed(torch.linalg.det, matrices) < 0
+    # The product of the pivots itself underflows on the way.
+    return decomposed(lambda each: torch.linalg.slogdet(each).sign, matrices) < 0
 
 
 class Rotation(Orthogonal):
     """No step on the orthogonal group changes the determinant, so only the start differs."""
 
     dtypes = tuple(dtype for dtype in Orthogonal.dtypes if not dtype.is_complex)
-    advice = "A determinant of −1 is refused: negate one row, or use manifold='orthogonal'."
+
+    def advice(self, dtype: torch.dtype) -> str:
+        return "A determinant of −1 is refused: negate one row, or use manifold='orthogonal'."
 
     def passes(self, layout: Layout) -> list[Layout]:
         if layout.rows != layout.columns:

@@ -12,29 +12,52 @@ from geobis.geometry.unsplit import Unsplit
 from geobis.kernels.operands import decomposed, widen
 from geobis.kernels.rotations import identity_like
 
-# Eigenvalues are kept this many rounding errors of a matrix's norm above zero.
+# Scaled to a unit diagonal, a matrix keeps its eigenvalues this many rounding errors above zero.
 MARGIN = 8.0
-# The largest entry stays in these bounds, so that no product overflows or vanishes.
-SCALES = {torch.float32: (1e-18, 1e18), torch.float64: (1e-100, 1e100)}
+# The largest asymmetry that counts as rounding, over the largest entry.
+ASYMMETRY = 1e-4
 
 
 def symmetric(matrices: Tensor) -> Tensor:
     """The symmetric part."""
-    return (matrices + matrices.mT) / 2
+    return matrices / 2 + matrices.mT / 2
+
+
+def _diagonal(matrices: Tensor) -> Tensor:
+    return matrices.diagonal(0, -2, -1)[..., None, :]
 
 
 def _largest(matrices: Tensor) -> Tensor:
-    return matrices.diagonal(dim1=1, dim2=2).abs().amax(1)[:, None, None]
+    return _diagonal(matrices).abs().amax(-1, keepdim=True)
 
 
-def _margin(like: Tensor) -> float:
-    return MARGIN * math.sqrt(like.shape[-1]) * torch.finfo(like.dtype).eps
+def _margin(size: int, dtype: torch.dtype) -> float:
+    return MARGIN * math.sqrt(size) * torch.finfo(dtype).eps
+
+
+def _floors(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """The rounding of each entry of the diagonal, which may have a unit of its own."""
+    sizes = _diagonal(matrices).clamp(min=_largest(matrices) * torch.finfo(dtype).eps)
+    return sizes * _margin(matrices.shape[-1], dtype)
 
 
 def _falls_below(matrices: Tensor, floors: Tensor) -> Tensor:
-    """Which matrices have an eigenvalue below their floor."""
-    shifted = torch.addcmul(matrices, floors, identity_like(matrices), value=-1)
-    return torch.linalg.cholesky_ex(shifted).info[:, None, None] != 0
+    """Which matrices are not positive definite, once their diagonal has lost the floors."""
+    shifted = matrices - floors * identity_like(matrices)
+    return torch.linalg.cholesky_ex(shifted).info[..., None, None] != 0
+
+
+def _errors(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    wide = widen(matrices)
+    wide = wide / (scales := _largest(wide)).masked_fill(scales == 0, 1)
+    # The boundary is infinitely far away, so the error jumps there.
+    outside = _falls_below(symmetric(wide), _floors(wide, dtype) / 4)
+    return (wide - wide.mT).abs().amax((-2, -1), keepdim=True).maximum(outside.to(wide.dtype))
+
+
+def is_unsound(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Which matrices, once rounded to this type, an optimizer would refuse."""
+    return ~(_errors(matrices, dtype) <= ASYMMETRY)
 
 
 class SPD(Unsplit):
@@ -42,10 +65,13 @@ class SPD(Unsplit):
 
     retractions = ("exp",)
     dtypes = (torch.float32, torch.float64)
-    advice = (
-        "It must be symmetric, and positive definite by more than its rounding: for a condition "
-        "number above 1e5, use float64."
-    )
+
+    def advice(self, dtype: torch.dtype) -> str:
+        return (
+            "It must be symmetric, with no eigenvalue that rounding could hide. A covariance of "
+            "channels that sum to zero, or of too few samples, is singular: drop a channel, or add "
+            "a small multiple of the identity."
+        ) + " For a condition number above 1e5, compute it in float64." * (dtype != torch.float64)
 
     def passes(self, layout: Layout) -> list[Layout]:
         if layout.rows != layout.columns:
@@ -61,17 +87,14 @@ class SPD(Unsplit):
     def project(self, matrices: Tensor) -> Tensor:
         def raised(wide: Tensor) -> Tensor:
             values, vectors = torch.linalg.eigh(wide)
-            scales = values.abs().amax(1, keepdim=True).clamp(min=SCALES[matrices.dtype][0])
-            lacking = (_margin(matrices) * scales - values).clamp(min=0)
+            floors = values.abs().amax(1, keepdim=True) * _margin(wide.shape[-1], matrices.dtype)
+            lacking = (floors.clamp(min=torch.finfo(matrices.dtype).tiny) - values).clamp(min=0)
             return symmetric(wide + vectors * lacking[:, None] @ vectors.mT)
 
         return decomposed(raised, symmetric(widen(matrices))).to(matrices.dtype)
 
     def error(self, matrices: Tensor) -> Tensor:
-        # The boundary is infinitely far away, so the error jumps there.
-        scales = _largest(matrices).clamp(min=torch.finfo(matrices.dtype).tiny)
-        outside = _falls_below(symmetric(widen(matrices)), widen(scales) * _margin(matrices) / 4)
-        return ((matrices - matrices.mT).abs() / scales).maximum(outside.to(scales.dtype)).max()
+        return _errors(matrices, matrices.dtype).max().to(matrices.dtype)
 
     def frame(self, point: Tensor) -> Frame:
         return _CholeskyFrame(point)
@@ -81,23 +104,26 @@ class _CholeskyFrame(Frame):
     """With X = LLᵀ, the tangent LSLᵀ has the coordinates S."""
 
     def __init__(self, point: Tensor) -> None:
-        self.point, self.factor = point, torch.linalg.cholesky_ex(point).L
+        # The step is taken at a size near 1. A power of two rounds nothing.
+        self.point, self.unit = point, _largest(point).log2().floor_().exp2_()
+        self.factor = torch.linalg.cholesky_ex(point / self.unit).L
 
     def coordinates(self, gradient: Tensor) -> Tensor:
         # The skew part is normal, and goes first so that its rounding is not magnified.
-        return symmetric(self.factor.mT @ symmetric(gradient) @ self.factor)
+        return symmetric(self.factor.mT @ symmetric(gradient * self.unit) @ self.factor)
 
     def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
-        point, factor, identity = self.point, self.factor, identity_like(self.point)
+        point, factor, limits = self.point / self.unit, self.factor, torch.finfo(self.point.dtype)
         # The largest row sum bounds every eigenvalue.
         reach = tangent.abs().sum(2, keepdim=True).amax(1, keepdim=True)
         step = tangent * -(LONGEST_STEP / reach).clamp_(max=step_sizes).nan_to_num_()
         moved = symmetric(torch.baddbmm(point, factor @ _expm1(step), factor.mT))
-        floors = _margin(point) * _largest(point).maximum(_largest(moved))
+        floors = _floors(point, point.dtype).maximum(_floors(moved, point.dtype))
         if (short := _falls_below(moved, floors / 2)).any():
-            moved.addcmul_(floors * short, identity)
-        scales = _largest(moved)
-        return moved.mul_(scales.clamp(*SCALES[point.dtype]) / scales)
+            moved.addcmul_(floors * short, identity_like(point))
+        # Only the ends of the type's own range stop it.
+        least = limits.tiny / _diagonal(moved).amin(-1, keepdim=True)
+        return moved.mul_(self.unit.clamp(least, limits.max / 4 / _largest(moved)))
 
 
 def _expm1(steps: Tensor) -> Tensor:

@@ -11,7 +11,10 @@ from geobis.kernels.pairs import in_order
 from geobis.kernels.rotations import ANGLES
 from geobis.kernels.signs import matrix_sign
 
-TINY = 1e-37
+
+def positive(squares: Tensor) -> Tensor:
+    """With the least number of their type in place of zero."""
+    return squares.clamp(min=torch.finfo(squares.dtype).tiny)
 
 
 def _real(stack: Matrices) -> Matrices:
@@ -73,7 +76,8 @@ class SignedRows(Blocks):
 
     def __init__(self, points: Matrices, direction: Direction, split: Split) -> None:
         blend, products = direction.blend, points.kernels.row_products
-        self._squares = products(points, points).clamp_(min=TINY)
+        squares = products(points, points)
+        self._squares, self._empty = squares.masked_fill(squares == 0, 1), squares == 0
         whole = products(blend.gradient, blend.gradient)
         along = self._normal_share(products(blend.gradient, points))
         self._stirred = along * along * self._squares < whole * (1 - split.rounding**2)
@@ -119,11 +123,11 @@ class SignedRows(Blocks):
         typical = lengths = (signs - along * products).clamp_(min=0) * stirred
         if not self.split.folded:
             typical = lengths.sum(1, keepdim=True) / stirred.sum(1, keepdim=True).clamp_(min=1)
-        distances = step_size * (lengths / typical.clamp(min=TINY)).sqrt_()
+        distances = step_size * (lengths / positive(typical)).sqrt_()
         angles = ANGLES[self.split.retraction](distances)
-        gain = angles.sin().mul_((squares / lengths.clamp(min=TINY)).sqrt_()).neg_()
+        gain = angles.sin().mul_(squares.sqrt()).div_(positive(lengths).sqrt_()).neg_()
         keep = angles.cos() - gain * along
         # This also takes out the drift of the norm.
-        norms = torch.where(squares > TINY, 1.0, angles.sin()) * squares.sqrt()
+        norms = torch.where(self._empty, angles.sin(), 1.0) * squares.sqrt()
         drift = ((1 if radii is None else radii) / norms).where(angles > 0, 1.0)
         return keep * drift, gain * drift

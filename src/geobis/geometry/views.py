@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from geobis.geometry.layout import FLATTENED, Layout
+from geobis.geometry.layout import Layout
 
 STACKED = "To fix the norm of each matrix of a stack, as of experts, use manifold='fixed-norm'."
 
 
 def views_of(sizes: Sequence[int], options: Mapping[str, Any], vectors: bool) -> list[Layout]:
     """One layout, or one for each part that no reshape could give. `vectors` is for a table."""
-    viewed = _viewed(tuple(sizes), options["shape"], vectors)
+    viewed = _viewed(tuple(sizes), options, vectors)
     *batch, rows, columns = (1, 1, *viewed)
     dim, split = options.get("dim"), options.get("split")
     if dim is not None and split is None and not vectors:
@@ -28,23 +28,28 @@ def views_of(sizes: Sequence[int], options: Mapping[str, Any], vectors: bool) ->
     return [each._replace(folded=_folded(each, sizes)) if vectors else each for each in layouts]
 
 
-def _viewed(sizes: tuple[int, ...], shape: Sequence[int] | None, vectors: bool) -> torch.Size:
+def _ambiguity(sizes: tuple[int, ...], manifold: str, vectors: bool) -> str:
+    if manifold in ("rotation", "spd"):
+        return f"a tensor of shape {sizes} needs shape: for a batch of matrices, shape={sizes}."
+    # Filters have a short last axis.
+    filters = sizes[-1] < 16 and sizes[1:] != (sizes[-1],) * 2
+    return (
+        f"a tensor of shape {sizes} could be one matrix or a batch of them. Give "
+        f"shape=({sizes[0]}, -1) for one{' (a convolution)' * filters}, or shape={sizes} for a "
+        "batch. For a model's layers, geobis.param_groups(model, ...) knows the shapes."
+    ) + f" {STACKED}" * (vectors and len(sizes) == 3)
+
+
+def _viewed(sizes: tuple[int, ...], options: Mapping[str, Any], vectors: bool) -> torch.Size:
+    shape, manifold = options["shape"], options["manifold"]
     least, entries = 1 if vectors else 2, math.prod(sizes)
     if shape is None:
         if len(sizes) > 2:
-            raise ValueError(
-                f"a tensor of shape {sizes} could be one matrix or a batch of them. Give "
-                f"shape=({sizes[0]}, -1) for one (a convolution), or shape={sizes} for a batch. "
-                "For a model's layers, geobis.param_groups(model, ...) knows the shapes."
-                + f" {STACKED}"
-                * (vectors and len(sizes) == 3)
-            )
+            raise ValueError(_ambiguity(sizes, manifold, vectors))
         if len(sizes) < least or not entries:
             raise ValueError(
                 f"a tensor of shape {sizes} is not a matrix. Leave it unconstrained with "
-                "geobis.param_groups or manifold='euclidean', or give shape to view it as one. "
-                + FLATTENED
-                * (len(sizes) == 1)
+                "geobis.param_groups or manifold='euclidean', or give shape to view it as one."
             )
         shape = sizes
     try:

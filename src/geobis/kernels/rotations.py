@@ -7,6 +7,9 @@ from torch import Tensor
 
 from geobis.kernels.operands import decomposed, widen
 
+# A large oblong matrix is decomposed far sooner through its Gram matrix, unless that loses digits.
+LEAST_FOR_GRAM, GRAM_CONDITION = 256, 1e4
+
 
 def orthonormal_factor(matrices: Tensor) -> Tensor:
     """Q of the QR decomposition whose R has a positive diagonal."""
@@ -22,6 +25,14 @@ def polar_factor(matrices: Tensor) -> Tensor:
     """The nearest matrices with orthonormal columns or rows."""
 
     def factor(matrices: Tensor) -> Tensor:
+        rows, columns = matrices.shape[-2:]
+        if rows < columns:
+            return factor(matrices.mH).mH
+        if LEAST_FOR_GRAM <= columns < 0.9 * rows:
+            scaled = matrices / matrices.abs().amax((-2, -1), keepdim=True)
+            values, vectors = torch.linalg.eigh((scaled.mH @ scaled).nan_to_num_())
+            if (values[..., -1] < GRAM_CONDITION * values[..., 0]).all():
+                return scaled @ (vectors * values.rsqrt()[..., None, :] @ vectors.mH)
         left, _, right = torch.linalg.svd(matrices, full_matrices=False)
         return left @ right
 

@@ -4,6 +4,16 @@ import torch
 from torch import Tensor, nn
 
 
+@torch.fx.wrap
+def _halves(input: Tensor, dim: int) -> list[Tensor]:
+    if input.shape[dim] % 2:
+        raise ValueError(
+            f"MaxMin pairs the channels, but dim={dim} of its input has {input.shape[dim]}. Give "
+            "the layer before it an even number of outputs."
+        )
+    return list(input.chunk(2, dim))
+
+
 class MaxMin(nn.Module):
     """Pairs the two halves of the channels, and puts the larger of each pair first.
 
@@ -20,15 +30,10 @@ class MaxMin(nn.Module):
         self.dim = dim
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.shape[self.dim] % 2:
-            raise ValueError(
-                f"MaxMin pairs the channels, but dim={self.dim} of its input has "
-                f"{input.shape[self.dim]}. Give the layer before it an even number of outputs."
-            )
-        first, second = input.chunk(2, self.dim)
-        # Unlike maximum and minimum, this has a quick backward pass that keeps the norm at a tie.
-        swapped = (second > first).to(input.dtype)
-        return torch.cat([first.lerp(second, swapped), second.lerp(first, swapped)], self.dim)
+        first, second = _halves(input, self.dim)
+        # Unlike maximum and minimum, this keeps a gradient's norm at a tie.
+        swapped = second > first
+        return torch.cat([second.where(swapped, first), first.where(swapped, second)], self.dim)
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}"

@@ -1,16 +1,19 @@
 """What the orthogonal convolutions share: their factors, and the kernel that those make."""
 
 import math
+import warnings
 from contextlib import nullcontext
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from geobis.geometry.constraints import locate, project_
+from geobis.geometry.constraints import project_
 from geobis.geometry.layout import is_sharded
+from geobis.geometry.refusals import is_recording
 from geobis.kernels.precision import full_precision
 from geobis.nn.axes import Axis, Sizes, for_each_axis, paddings_of, whole
+from geobis.nn.certificate import ADVICE, correction, is_spoilt
 from geobis.nn.factors import build_kernel, factor_shapes, undo_delays_
 
 
@@ -19,6 +22,7 @@ class FactoredConvolution(nn.Module):
 
     dimensions: ClassVar[int]
     transposed: ClassVar[bool] = False
+    _training_passes = 0
 
     def __init__(
         self,
@@ -88,58 +92,71 @@ class FactoredConvolution(nn.Module):
         """Start as a random orthogonal map of the window at the kernel's centre."""
         for name, factor in self._factors().items():
             if not factor.is_meta:
-                project_(factor.normal_(), shape=tuple(factor.shape))
+                whole = torch.empty(factor.shape, dtype=factor.dtype, device=factor.device)
+                project_(whole.normal_(), shape=tuple(whole.shape))
                 if name == "projectors":
-                    undo_delays_(factor, self._axes)
+                    undo_delays_(whole, self._axes)
+                factor.copy_(_placed_like(factor, whole))
         if self.bias is not None:
             self.bias.zero_()
 
     @property
     def weight(self) -> Tensor:
         """The kernel, as the plain layer holds it. Writing to it does not change the layer."""
-        factors = self._factors()
-        kind, dtype = factors["mixer"].device.type, factors["mixer"].dtype
+        return self._built(certified=not self._is_being_trained())
+
+    def _is_being_trained(self) -> bool:
+        """Whether this is a pass in training mode, on the layer's own factors, that is not kept."""
+        if not self.training or torch.compiler.is_exporting() or torch.jit.is_tracing():
+            return False
+        own = all(isinstance(factor, nn.Parameter) for factor in self._factors().values())
+        return own and not torch._C._are_functorch_transforms_active()
+
+    def _built(self, certified: bool) -> Tensor:
+        given = self._factors()
+        kind, dtype = given["mixer"].device.type, given["mixer"].dtype
         precise = torch.promote_types(dtype, torch.float32)
-        with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
-            factors = {name: factor.to(precise) for name, factor in factors.items()}
+        exactly = full_precision() if certified and not is_recording() else nullcontext()
+        with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False), exactly:
+            factors = {name: factor.to(precise) for name, factor in given.items()}
+            if certified and not is_sharded(given["mixer"]):
+                factors = {
+                    name: factors[name] - self._correction(name).to(precise) for name in given
+                }
             return build_kernel(factors, self._axes).to(dtype)
+
+    def _correction(self, name: str) -> Tensor:
+        layer = f"{type(self).__name__}({self.in_channels}, {self.out_channels})"
+        return correction(getattr(self, name), layer, name)
 
     def _kernel(self) -> Tensor:
         """The kernel for a forward pass. Evaluation keeps it until a factor changes."""
-        if self.training or torch.compiler.is_compiling() or torch.jit.is_tracing():
-            return self.weight
-        if torch._C._are_functorch_transforms_active():
-            return self.weight
         factors = list(self._factors().values())
+        learning = torch.is_grad_enabled() and any(factor.requires_grad for factor in factors)
+        if learning and self._is_being_trained():
+            if not is_recording():
+                self._watch(factors)
+            return self._built(certified=False)
+        if learning or is_recording() or torch._C._are_functorch_transforms_active():
+            return self._built(certified=True)
         if any(type(factor) is not nn.Parameter or factor.is_meta for factor in factors):
-            return self.weight
+            return self._built(certified=True)
         # Values are compared, since a write through `.data` leaves no other trace.
         if self._kept is None or not all(map(_same, factors, self._kept[0])):
             with torch.inference_mode(False), torch.no_grad():
-                self._kept = [factor.clone() for factor in factors], self._checked_kernel()
-        learning = torch.is_grad_enabled() and any(factor.requires_grad for factor in factors)
-        return self.weight if learning else self._kept[1]
+                self._kept = [factor.clone() for factor in factors], self._built(certified=True)
+        return self._kept[1]
 
-    def _checked_kernel(self) -> Tensor:
-        self._check_factors()
-        with full_precision():
-            return self.weight
-
-    def _check_factors(self) -> None:
-        for name, factor in self._factors().items():
-            constraint = locate(factor, {"manifold": "orthogonal", "shape": tuple(factor.shape)})
-            if not factor.is_meta and not constraint.holds(factor):
-                raise RuntimeError(
-                    f"{self} is no longer orthogonal: its {name} is off by "
-                    f"{constraint.violation(factor):.1e}. Train it with a geobis optimizer over "
-                    "geobis.param_groups(model). That call also mends factors that were averaged, "
-                    "drawn anew or rounded."
-                )
+    def _watch(self, factors: list[Tensor]) -> None:
+        """Check the 1st, 2nd, 4th, 8th… pass of training. To check each would cost a third more."""
+        self._training_passes += 1
+        if self._training_passes.bit_count() == 1 and any(map(is_spoilt, factors)):
+            warnings.warn(f"{self} is no longer orthogonal. {ADVICE}", RuntimeWarning, stacklevel=1)
 
     def train(self, mode: bool = True) -> Self:
         """As for any module. Entering evaluation raises if a factor has left its manifold."""
-        if not mode:
-            self._check_factors()
+        for name in () if mode else self.factor_names:
+            self._correction(name)
         self._kept = None
         return super().train(mode)
 
@@ -151,7 +168,7 @@ class FactoredConvolution(nn.Module):
         """A plain convolution with this layer's kernel and bias."""
         if any(map(is_sharded, self._factors().values())):
             raise RuntimeError("export() needs whole factors. Load them into an unsharded layer.")
-        kernel = self._checked_kernel()
+        kernel = self._built(certified=True)
         shared = ("in_channels", "out_channels", "kernel_size", "stride", "dilation", "groups")
         arguments |= {name: getattr(self, name) for name in shared}
         plain = nn.utils.skip_init(
@@ -170,6 +187,15 @@ class FactoredConvolution(nn.Module):
         )
         shown = (f"{name}={value!r}" for name, value in given.items() if value != usual.get(name))
         return ", ".join([str(self.in_channels), str(self.out_channels), *shown])
+
+
+def _placed_like(factor: Any, whole: Tensor) -> Tensor:
+    if not is_sharded(factor):
+        return whole
+    from torch.distributed.tensor import distribute_tensor
+
+    # From the first process, since the others may have other seeds.
+    return distribute_tensor(whole, factor.device_mesh, factor.placements)
 
 
 def _same(factor: Tensor, kept: Tensor) -> bool:

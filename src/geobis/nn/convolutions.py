@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from geobis.nn.axes import Sizes, for_each_axis
 from geobis.nn.base import FactoredConvolution
+from geobis.nn.exports import check_stride, hook
 
 _PADS: dict[str, dict[int, Any]] = {
     "circular": {1: nn.CircularPad1d, 2: nn.CircularPad2d},
@@ -44,13 +45,8 @@ class _Convolution(FactoredConvolution):
         return before if before == after else None
 
     def forward(self, input: Tensor) -> Tensor:
-        sizes, circular = input.shape[-self.dimensions :], self.padding_mode == "circular"
-        if circular and any(size % step for size, step in zip(sizes, self.stride, strict=False)):
-            raise ValueError(
-                f"stride={self.stride} does not divide the input's size {tuple(sizes)}, so "
-                "circular padding would count some pixels twice. Pad the input to a multiple of "
-                "it, or give padding_mode='zeros'."
-            )
+        if circular := self.padding_mode == "circular":
+            check_stride(list(input.shape), list(self.stride))
         padding = None if circular else self._even_padding()
         if padding is None:
             input = _padded(input, self._paddings, self.padding_mode)
@@ -61,23 +57,30 @@ class _Convolution(FactoredConvolution):
         """A plain `torch.nn` convolution that computes the same, with weights of its own.
 
         Where one end of an axis needs more padding than the other, it is a `Sequential` of a
-        padding layer and the convolution. It checks no input: under circular padding, a size that
-        the stride does not divide voids the bound.
+        padding layer and the convolution. Under circular padding, hooks make it refuse a size that
+        the stride does not divide, and take an image that is smaller than its padding.
 
         Raises:
             RuntimeError: If a factor has left its manifold.
         """
         if padding := self._even_padding():
-            return self._filled(self._plain, padding=padding, padding_mode=self.padding_mode)
-        pad = _PADS[self.padding_mode][self.dimensions](tuple(_last_axis_first(self._paddings)))
-        return nn.Sequential(pad, self._filled(self._plain))
+            plain = first = self._filled(
+                self._plain, padding=padding, padding_mode=self.padding_mode
+            )
+        else:
+            sizes = tuple(_last_axis_first(self._paddings))
+            first = _PADS[self.padding_mode][self.dimensions](sizes)
+            plain = nn.Sequential(first, self._filled(self._plain))
+        if self.padding_mode == "circular":
+            hook(first, self.stride, self._paddings)
+        return plain
 
 
 class OrthogonalConv2d(_Convolution):
     """A convolution whose singular values are all 1, or with zero padding at most 1.
 
     It takes the arguments of `torch.nn.Conv2d`. `param_groups` finds its parameters by itself, and
-    only a geobis optimizer keeps them orthogonal. `eval()` and `export()` raise if they are not.
+    only a geobis optimizer keeps them orthogonal. Outside training, it raises if they are not.
 
     Args:
         in_channels: As in `torch.nn.Conv2d`.
@@ -190,4 +193,9 @@ class OrthogonalConvTranspose2d(FactoredConvolution):
         sizes = {"padding": tuple(self._crops), "output_padding": self.output_padding}
         plain = self._filled(nn.ConvTranspose2d, **sizes)
         margins = tuple(_last_axis_first(self._margins))
-        return nn.Sequential(_PADS[self.padding_mode][2](margins), plain) if any(margins) else plain
+        if not any(margins):
+            return plain
+        pad = _PADS[self.padding_mode][2](margins)
+        if self.padding_mode == "circular":
+            hook(pad, (1, 1), self._margins)
+        return nn.Sequential(pad, plain)

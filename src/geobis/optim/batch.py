@@ -249,7 +249,12 @@ class Batch:
     def grow(self, logarithms: Tensor) -> None:
         """Add these to the logarithms of the radii, once the points have moved."""
         factors = logarithms.clamp(-LONGEST_GAIN_STEP, LONGEST_GAIN_STEP).exp_()
-        least, most = (bound / self.radii for bound in RADIUS_BOUNDS)
+        # No entry exceeds the radius, or on an orbit the weight's norm. Its type must hold them.
+        limits, sizes = torch.finfo(self.stage.parameters[0].dtype), self.radii
+        if "radius" not in self.geometry.scale_options:
+            sizes = self.points.squares.sqrt().to(sizes.dtype)
+        bounds = max(RADIUS_BOUNDS[0], limits.tiny), min(RADIUS_BOUNDS[1], limits.max / 2)
+        least, most = (bound / sizes for bound in bounds)
         self._growth = factors.clamp_(least.clamp_(max=1), most.clamp_(min=1))
 
     def blend(self, followed: Mix, stored: Mix | None) -> Blend:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from statistics import median
 from typing import Any, Unpack
 
 from torch import Tensor, nn
@@ -16,14 +17,15 @@ from geobis.recipes.roles import Role, roles_of
 from geobis.recipes.starts import looks_trained
 
 FOR_PARAMETERS: dict[str, Any] = {"lr": 0.04, "momentum": 0.95, "betas": (0.9, 0.999)}
-FOR_MODELS: dict[str, Any] = {"momentum": 0.85, "betas": (0.9, 0.95)}
+FOR_MODELS: dict[str, Any] = {"momentum": 0.8, "betas": (0.9, 0.95)}
 # Rates were tuned on runs of this length. Noise adds up as the root of the number of steps.
-TUNED_STEPS, ASSUMED_STEPS, TUNED_RATE = 200, 400, 0.05
+TUNED_STEPS, ASSUMED_STEPS, TUNED_RATE = 200, 400, 0.06
+# And at this width. The hidden rate falls with its root, though no further than was measured.
+TUNED_WIDTH, WIDEST = 192, 512
 # A trained model has far less way to go.
 PRETRAINED_SHARE = 0.02
-# AdamW's rates, over the hidden matrices'. A dense layer's falls with the root of its inputs.
-FREE_RATES = {"embedding": 1.6, "vector": 0.4}
-DENSE_RATE, TUNED_INPUTS = 0.16, 192
+# AdamW's rates in such a run. A dense layer's falls with the root of its inputs.
+FREE_RATES, DENSE_RATE = {"embedding": 0.08, "vector": 0.02}, 0.008
 _VIEWS = ("manifold", "shape", "split", "dim", "radius", "grow_to", "side", "gain")
 
 
@@ -41,9 +43,9 @@ class Muon(ManifoldOptimizer):
     Args:
         params: A model; or tensors, named tensors, or groups such as `param_groups` makes.
         lr: The relative change ‖ΔW‖/‖W‖ of a constrained weight in a step, whatever its size. By
-            default 0.04. For a model it is 0.05·√(200 / steps), at most 0.05, and AdamW's rates are
-            in proportion to it.
-        momentum: As in `torch.optim.Muon`. By default 0.95, or for a model 0.85.
+            default 0.04. For a model it is 0.06·√(200 / steps), at most 0.06, and up to 39% less
+            for a wide one. AdamW's rates are in proportion to it.
+        momentum: As in `torch.optim.Muon`. By default 0.95, or for a model 0.8.
         nesterov: Follow the gradient plus `momentum` times the updated momentum.
         steps: For a model: how many steps the run will take. It sets the default `lr`, for which
             400 is otherwise assumed.
@@ -62,7 +64,7 @@ class Muon(ManifoldOptimizer):
         >>> model = nn.Sequential(nn.Embedding(256, 48), nn.Linear(48, 192), nn.Linear(192, 10))
         >>> print(Muon(model, steps=200).summary())
         parameter  shape   role       update            lr
-        1.weight   192×48  hidden     Muon, fixed-norm  0.05
+        1.weight   192×48  hidden     Muon, fixed-norm  0.06
         0.weight   256×48  embedding  AdamW             0.08
         1.bias     192     vector     AdamW             0.02
         2.bias     10      vector     AdamW             0.02
@@ -136,6 +138,13 @@ class Muon(ManifoldOptimizer):
                 yield name, "×".join(map(str, shape or ())), str(group.get("role", "")), *got
 
 
+def _tuned_rate(roles: dict[Tensor, Role]) -> float:
+    """The hidden matrices' rate in a short run from a fresh start."""
+    hidden = [(p.numel(), role.inputs) for p, role in roles.items() if role.name == "hidden"]
+    width = median([min(inputs, size // inputs) for size, inputs in hidden] or [0])
+    return TUNED_RATE * math.sqrt(TUNED_WIDTH / min(max(width, TUNED_WIDTH), WIDEST))
+
+
 def _default_rate(
     roles: dict[Tensor, Role], steps: int | None, pretrained: bool | None, needed: bool
 ) -> float:
@@ -143,14 +152,14 @@ def _default_rate(
     if pretrained is None and needed:
         pretrained = looks_trained([p for p, role in roles.items() if role.name == "hidden"])
     share = PRETRAINED_SHARE if is_on({"pretrained": pretrained}, "pretrained") else 1
-    return share * TUNED_RATE * math.sqrt(TUNED_STEPS / max(steps, TUNED_STEPS))
+    return share * _tuned_rate(roles) * math.sqrt(TUNED_STEPS / max(steps, TUNED_STEPS))
 
 
 def _groups(
     model: nn.Module, roles: dict[Tensor, Role], lr: float, euclidean_lr: float | None
 ) -> list[dict[str, Any]]:
     """The constrained groups, and then the free ones. No value of a weight has a say."""
-    names = names_of(model)
+    names, share = names_of(model), lr / _tuned_rate(roles)
     groups: dict[object, dict[str, Any]] = {}
     for parameter, role in roles.items():
         view = {key: value for key, value in (role.view or {}).items() if value is not None}
@@ -159,8 +168,8 @@ def _groups(
         elif role.name == "orthogonal":
             options = {"manifold": "orthogonal", **view}
         else:
-            dense = DENSE_RATE * math.sqrt(TUNED_INPUTS / max(role.inputs, TUNED_INPUTS))
-            rate = lr * FREE_RATES.get(role.name, dense)
+            dense = DENSE_RATE * math.sqrt(TUNED_WIDTH / max(role.inputs, TUNED_WIDTH))
+            rate = share * FREE_RATES.get(role.name, dense)
             options = {
                 "manifold": "euclidean",
                 "lr": rate if euclidean_lr is None else euclidean_lr,

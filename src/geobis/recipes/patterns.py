@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,8 +42,9 @@ def match(
     names: Names, patterns: Mapping[str, Patterns], exclude: str | Iterable[str]
 ) -> dict[Tensor, tuple[str, dict[str, Any]]]:
     """The manifold and the options of each parameter that a pattern matches."""
+    find = partial(_find, names, {name: p for p, known in names.items() for name in known})
     excluded = {
-        p for pattern in _with_options(exclude, "exclude") for p in _find(names, pattern, "exclude")
+        p for pattern in _with_options(exclude, "exclude") for p in find(pattern, "exclude")
     }
     chosen: dict[Tensor, tuple[str, dict[str, Any]]] = {}
     for keyword, listed in patterns.items():
@@ -53,7 +55,7 @@ def match(
                 f"one of {list(MANIFOLDS)}, and give options as {{pattern: {{option: value}}}}."
             )
         for pattern, options in _with_options(listed, manifold).items():
-            for parameter in _find(names, pattern, manifold):
+            for parameter in find(pattern, manifold):
                 if manifold != "euclidean" and parameter in excluded:
                     continue
                 earlier, merged = chosen.setdefault(parameter, (manifold, {}))
@@ -86,7 +88,9 @@ def _with_options(listed: Any, keyword: str) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _find(names: Names, pattern: str, keyword: str) -> list[Tensor]:
+def _find(names: Names, named: Mapping[str, Tensor], pattern: str, keyword: str) -> list[Tensor]:
+    if pattern in named and not set(pattern) & set("*?["):
+        return [named[pattern]]
     found = [p for p, known in names.items() if any(fnmatchcase(name, pattern) for name in known)]
     if not found:
         known = [aliases[0] for aliases in names.values()]

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.linalg import matrix_norm
 
 from geobis.geometry.constraints import Constraint
 from geobis.geometry.layout import Layout
@@ -39,11 +40,12 @@ def _loss(
     if manifold == "poincare":
         return "rows outside the ball land on its rim, and hardly move. Start them near the origin"
     if manifold == "spd":
-        return f"its least eigenvalues are raised, and hardly move there. {SPD.advice.rstrip('.')}"
+        advice = SPD().advice(parameter.dtype).rstrip(".")
+        return f"its least eigenvalues are raised, and hardly move there. {advice}"
     if manifold == "rotation" and (matrices.mT @ matrices).allclose(
         identity_like(matrices), atol=1e-4
     ):
-        raise ValueError(f"it is orthogonal, but no rotation. {Rotation.advice}")
+        raise ValueError(f"it is orthogonal, but no rotation. {Rotation().advice(parameter.dtype)}")
     if manifold == "lorentz":
         return None
     empty = ~matrices.any(2) if rowwise else largest == 0
@@ -58,13 +60,11 @@ def _loss(
             f"it has a {'row' if rowwise and not layout.folded else 'matrix'} of zeros, to which "
             f"no point of manifold={manifold!r} is nearest. Initialise it at random, or exclude it."
         )
-    with full_precision():
-        scaled = (matrices / largest).cpu()
-        if (torch.linalg.matrix_norm(scaled, 2) > FRESH_EDGE * _edges(scaled)).any():
-            return (
-                "this is no fresh random start, and projecting discards what it has learnt. To "
-                "keep a pretrained weight and only rotate it, use isospectral"
-            )
+    if _stands_out(matrices / largest).any():
+        return (
+            "this is no fresh random start, and projecting discards what it has learnt. To keep a "
+            "pretrained weight and only rotate it, use isospectral"
+        )
     return None
 
 
@@ -77,17 +77,20 @@ def looks_trained(weights: list[Tensor]) -> bool:
             return False
         # Of a stack of experts, all the rows together.
         columns = weight.shape[-1] if weight.ndim == 3 else weight.numel() // len(weight)
-        matrix = Layout(1, weight.numel() // columns, columns).read(weight)[0]
-        vector = matrix.new_ones(columns).cumsum(0).square().sin()
-        with full_precision():
-            for _ in range(20):
-                vector = (matrix @ vector) @ matrix
-                vector /= vector.norm()
-            if (largest := (matrix @ vector).norm()).isfinite():
-                verdicts.append(bool(largest > FRESH_EDGE * _edges(matrix)))
+        matrix = Layout(1, weight.numel() // columns, columns).read(weight)
+        if matrix.any() and matrix.isfinite().all():
+            verdicts.append(bool(_stands_out(matrix)))
     return 2 * sum(verdicts) > len(verdicts)
 
 
-def _edges(matrices: Tensor) -> Tensor:
+def _stands_out(matrices: Tensor) -> Tensor:
+    """Which have a larger singular value than random entries would give, by power iteration."""
     rows, columns = matrices.shape[-2:]
-    return matrices.square().sum((-2, -1)).sqrt() * (rows**-0.5 + columns**-0.5)
+    vectors = torch.arange(1, columns + 1, device=matrices.device).square().sin()[:, None]
+    vectors = vectors.to(matrices.dtype)
+    with full_precision():
+        for _ in range(20):
+            vectors = matrices.mH @ (matrices @ vectors)
+            vectors /= matrix_norm(vectors, keepdim=True)
+        edges = matrices.abs().square().sum((-2, -1)).sqrt() * (rows**-0.5 + columns**-0.5)
+        return matrix_norm(matrices @ vectors) > FRESH_EDGE * edges

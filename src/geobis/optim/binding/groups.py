@@ -194,7 +194,7 @@ def check_on_manifold(parameter: Tensor, name: str, group: Group) -> None:
         scalable = "radius" in constraint.geometry.scale_options and "radius" not in view
         scaled = scalable and constraint._replace(radius=None).holds(parameter)
         advice = " To keep its own scale, give radius='start'." if scaled else ""
-        advice = f"{advice} {constraint.geometry.advice}".rstrip()
+        advice = f"{advice} {constraint.geometry.advice(parameter.dtype)}".rstrip()
         raise ValueError(
             f"{name} is not on manifold={manifold!r}: its constraint error is "
             f"{constraint.violation(parameter, padded=False):.2g}. Call "

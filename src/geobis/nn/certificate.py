@@ -1,0 +1,51 @@
+"""Checking a layer's factors, and taking out what little the check lets through."""
+
+import torch
+from torch import Tensor
+
+from geobis.geometry.constraints import tolerance_of
+from geobis.geometry.layout import is_sharded
+from geobis.geometry.refusals import anywhere, is_recording, refuse
+from geobis.kernels.operands import decomposed, widen
+from geobis.kernels.rotations import identity_like, polar_factor
+
+# An average of orthogonal matrices never stretches. Below this, they had little in common.
+LEAST_OF_AN_AVERAGE = 0.1
+ADVICE = (
+    "Train it with a geobis optimizer over geobis.param_groups(model). That call also mends "
+    "factors that were drawn anew or rounded."
+)
+
+
+def _tall(factor: Tensor) -> Tensor:
+    factor = factor.full_tensor() if is_sharded(factor) else factor  # type: ignore[attr-defined]
+    return widen(factor.mT if factor.shape[-2] < factor.shape[-1] else factor).detach()
+
+
+def _excess(tall: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """XᵀX − I, and whether that is more than rounding."""
+    excess = tall.mT @ tall - identity_like(tall)
+    return excess, ~(excess.abs().amax() <= tolerance_of(dtype))
+
+
+def is_spoilt(factor: Tensor) -> bool:
+    """Whether the factor is off its manifold."""
+    return anywhere(_excess(_tall(factor), factor.dtype)[1])
+
+
+def correction(factor: Tensor, layer: str, name: str) -> Tensor:
+    """What to take from a factor so that it stretches nothing, or a `RuntimeError`.
+
+    The check bounds each entry of XᵀX − I, and many small ones add up. But one Newton–Schulz step
+    takes a singular value σ ≤ 2 to σ(3 − σ²)/2, which is at most 1.
+    """
+    excess, spoilt = _excess(tall := _tall(factor), factor.dtype)
+    change = tall @ excess / 2
+    if not (is_recording() or anywhere(~excess.isfinite())) and anywhere(spoilt):
+        values = decomposed(torch.linalg.svdvals, tall).square()
+        spoilt = (values > 1 + tolerance_of(factor.dtype)) | (values < LEAST_OF_AN_AVERAGE**2)
+        change, spoilt = tall - polar_factor(tall), spoilt.any()
+    refuse(spoilt, f"{layer} is no longer orthogonal: its {name} is off. {ADVICE}", RuntimeError)
+    # A trace keeps no check, and its weights can still change.
+    change = change.masked_fill(spoilt, torch.nan)
+    return change.mT if factor.shape[-2] < factor.shape[-1] else change
