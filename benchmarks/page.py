@@ -1,4 +1,4 @@
-"""Writing results into the performance page."""
+"""Writing results into the manual."""
 
 import os
 import platform
@@ -39,10 +39,11 @@ def machine(device: str = "cpu") -> str:
 
 
 def publish(section: str, *paragraphs: str, device: str = "cpu") -> None:
-    """Print a section, and put it between its markers in the page."""
+    """Print a section, and put it between its markers in the manual."""
     text = "\n\n".join([*paragraphs, machine(device)])
     print(text, flush=True)
-    page = DOCS / "performance.md"
-    before, rest = page.read_text().split(begin := f"<!-- {section} -->\n")
+    begin = f"<!-- {section} -->\n"
+    (page,) = (each for each in DOCS.rglob("*.md") if begin in each.read_text())
+    before, rest = page.read_text().split(begin)
     _, after = rest.split(end := f"<!-- /{section} -->")
     page.write_text(f"{before}{begin}\n{text}\n\n{end}{after}")

@@ -191,7 +191,7 @@ def test_every_stored_format_loads_and_continues(case, monkeypatch):
         else:
             assert_close(weight.detach(), end)
     groups = optimizer.state_dict()["param_groups"]
-    assert {group["format_version"] for group in groups} == {3}
+    assert {group["format_version"] for group in groups} == {4}
     for group, stored in zip(groups, case["param_groups"], strict=True):
         assert group.get("memory", 0) == stored.get("memory", 0)
 

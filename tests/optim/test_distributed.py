@@ -224,6 +224,42 @@ def check_convolutions_stay_orthogonal(wrap):
         assert_close(wrapped.eval()(inputs), alone.eval()(inputs))
 
 
+def check_a_sharded_convolution_starts_as_a_whole_one():
+    torch.manual_seed(0)
+    expected, layer = (geobis.nn.OrthogonalConv2d(4, 4, 3) for _ in "12")
+    torch.manual_seed(distributed.get_rank())
+    shard(layer).reset_parameters()
+    assert_close(whole(layer), dict(expected.state_dict()))
+
+
+def check_zero_leaves_muons_free_rate():
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    groups = geobis.param_groups(Network(), orthogonal=PATTERNS, euclidean={"head.*": {"lr": 0.5}})
+    zero = ZeroRedundancyOptimizer(groups, geobis.Muon, lr=0.02)
+    assert [group["lr"] for group in zero.param_groups] == [0.02, 3e-3, 0.5]
+
+
+def check_replicas_search_together():
+    def solved(wrap, share):
+        torch.manual_seed(0)
+        model = wrap(Network().double())
+        optimizer = geobis.LBFGS(geobis.param_groups(model, orthogonal=PATTERNS), 15, max_time=99)
+        inputs, targets = (part[share] for part in batch(0, torch.float64))
+        optimizer.step(lambda: backward((model(inputs) - targets).square().mean()))
+        return list(model.parameters())
+
+    def backward(loss):
+        loss.backward()
+        return loss
+
+    own = slice(distributed.get_rank(), None, 2)
+    found = solved(torch.nn.parallel.DistributedDataParallel, own)
+    # The other process takes no part in this one.
+    if distributed.get_rank():
+        assert_close(found, solved(lambda model: model, slice(None)))
+
+
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
     for variant in VARIANTS:
@@ -248,6 +284,9 @@ if __name__ == "__main__":
         check_a_distributed_checkpoint_resumes(variant, torch.bfloat16, folder, geobis.Muon)
     for wrap in (torch.nn.parallel.DistributedDataParallel, shard):
         check_convolutions_stay_orthogonal(wrap)
+    check_a_sharded_convolution_starts_as_a_whole_one()
+    check_zero_leaves_muons_free_rate()
+    check_replicas_search_together()
     check_a_reset_reaches_every_shard()
     check_an_offload_that_the_group_cannot_reach_is_refused()
     check_one_bad_shard_stops_every_process()

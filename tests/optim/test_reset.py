@@ -82,7 +82,9 @@ def test_a_forgotten_row_rests_until_it_has_a_gradient(manifold, optimizer, rule
     stepper.reset(weight, 2)
     stepper.reset(weight, [])
     before = weight.detach().clone()
-    advance(weight, stepper, torch.zeros(1, 5, 7))
+    # Under a sign, the other rows would rest too if they had no gradient.
+    gradients = torch.randn(1, 5, 7) * (optimizer is geobis.Muon)
+    advance(weight, stepper, gradients.index_fill(1, torch.tensor(2), 0))
     assert (weight != before).any(1).tolist() == [True, True, False, True, True]
 
 

@@ -13,8 +13,16 @@ def fresh_network():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("design", ["partition", "bernoulli"])
-def test_lightning(tmp_path, design):
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (geobis.Adam, {"lr": 0.01, "design": "bernoulli"}),
+        (geobis.SGD, {"lr": 0.01, "momentum": 0.9}),
+        (geobis.Muon, {}),
+        (geobis.LBFGS, {"max_iter": 2}),
+    ],
+)
+def test_lightning(tmp_path, kind, options):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -26,16 +34,19 @@ def test_lightning(tmp_path, design):
             return (self.network(pair[0]) - pair[1]).square().mean()
 
         def configure_optimizers(self):
-            return geobis.Adam(
-                geobis.param_groups(self.network, orthogonal=PATTERNS), 0.01, design=design
-            )
+            return kind(geobis.param_groups(self.network, orthogonal=PATTERNS), **options)
 
     def fit(epochs, checkpoint=None):
-        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        quiet = {
+            "default_root_dir": tmp_path,
+            "enable_checkpointing": False,
+            "enable_progress_bar": False,
+        }
         trainer = lightning.Trainer(
             max_epochs=epochs,
             accelerator="cpu",
-            precision="bf16-mixed",
+            precision="32-true" if kind is geobis.LBFGS else "bf16-mixed",
+            callbacks=[lightning.pytorch.callbacks.LearningRateMonitor("step", log_momentum=True)],
             gradient_clip_val=1.0,
             **quiet,
         )
@@ -52,7 +63,7 @@ def test_lightning(tmp_path, design):
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        (geobis.Adam, {"design": "partition"}),
+        (geobis.SGD, {}),
         (geobis.Adam, {"design": "bernoulli"}),
         (geobis.Muon, {}),
     ],
@@ -82,12 +93,39 @@ def test_hugging_face_trainer(tmp_path, kind, options):
             disable_tqdm=True,
         )
         data = [{"input_ids": row, "labels": row} for row in torch.randint(20, (48, 6))]
-        optimizers = kind(groups, 0.01, **options), None
-        transformers.Trainer(model, arguments, train_dataset=data, optimizers=optimizers).train(
-            checkpoint
-        )
+        given = {"optimizers": (kind(groups, 0.01, **options), None)}
+        if kind is geobis.Muon:
+            # The form that the Trainer asks for under FSDP.
+            given = {"optimizer_cls_and_kwargs": (kind, {"params": groups, "lr": 0.01})}
+        transformers.Trainer(model, arguments, train_dataset=data, **given).train(checkpoint)
         return model
 
     whole = fit()
     assert_identical(fit(str(tmp_path / "checkpoint-3")), whole)
     assert orthogonality_error(whole.model.layers[0].self_attn.o_proj.weight) < 2e-6
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_lightnings_average_of_orthogonal_convolutions():
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer, self.stretches = geobis.nn.OrthogonalConv2d(4, 4, 3, bias=False), []
+
+        def training_step(self, images):
+            return (self.layer(images) - images).square().mean()
+
+        def validation_step(self, images):
+            self.stretches.append((self.layer(images).norm() / images.norm()).item())
+
+        def configure_optimizers(self):
+            return geobis.Adam(geobis.param_groups(self), 0.05)
+
+    average = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.8)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    loader = torch.utils.data.DataLoader(torch.randn(4, 4, 5, 5))
+    trainer = lightning.Trainer(max_epochs=2, accelerator="cpu", callbacks=[average], **quiet)
+    trainer.fit(module := Module(), loader, loader)
+    assert module.stretches == pytest.approx([1] * 10, abs=1e-5)

@@ -156,10 +156,7 @@ def replace_weight(values):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (replace_weight(torch.ones(6, 3, dtype=torch.int8)), "quantised"),
-        (replace_weight(torch.ones(6, 3).to(torch.float8_e4m3fn)), "quantised"),
-        (replace_weight(torch.ones(5, 1, dtype=torch.bfloat16)), "quantised"),
-        (replace_weight(torch.zeros(6, 3)), "weight of zeros"),
+        (replace_weight(torch.zeros(6, 3).double()), "weight of zeros"),
         (replace_weight(torch.ones(6, 3, device="meta")), "meta device"),
         (lambda layer: layer.lora_B["default"].weight.data.fill_(math.nan), "NaN"),
         (lambda layer: layer.lora_A["default"].weight.data.zero_(), "all zeros"),
@@ -204,9 +201,10 @@ def test_a_model_with_no_adapter_that_fits_is_refused(kind):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_step_warns_once_the_model_has_other_parameters():
-    model = adapted()
+    model = adapted(modules_to_save=["head"])
     optimizer = geobis.lora_optimizer(model, 40)
     train(model, optimizer, 1)
-    model.load_state_dict(copy.deepcopy(model.state_dict()), assign=True)
+    factors = {name: each for name, each in model.state_dict().items() if "lora_" in name}
+    model.load_state_dict(copy.deepcopy(factors), strict=False, assign=True)
     with pytest.warns(RuntimeWarning, match="trained nothing"):
         train(model, optimizer, 1)

@@ -136,7 +136,7 @@ def test_rates_follow_the_steps_and_the_users_own():
     usual = torch.tensor(rates(geobis.Muon(model, steps=50)))
     assert usual[0] == 0.06
     assert rates(geobis.Muon(model, steps=800)) == pytest.approx(usual / 2)
-    assert rates(geobis.Muon(model, 0.01)) == pytest.approx(usual / 5)
+    assert rates(geobis.Muon(model, 0.01)) == pytest.approx(usual / 6)
     assert set(rates(geobis.Muon(model, 0.01, euclidean_lr=1e-4))) == {0.01, 1e-4}
 
 

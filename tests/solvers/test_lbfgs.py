@@ -36,9 +36,10 @@ def solve(loss, start, manifold, **options):
 
 def test_the_direction_is_that_of_the_dense_formula():
     hessian = (root := noise(6, 9)) @ root.T
-    history, steps = History.empty(gradient := noise(6)), noise(7, 6)
+    history, steps = History(History.empty(gradient := noise(6), 4)), noise(7, 6)
     for step in steps:
-        history = history.with_pair(step, hessian @ step, 4).with_pair(step, -step, 4)
+        history.add(step, hessian @ step)
+        history.add(step, -step)
     identity, last = torch.eye(6).double(), hessian @ steps[-1]
     inverse = identity * (steps[-1] @ last) / (last @ last)
     for step in steps[-4:]:
@@ -316,3 +317,81 @@ def test_a_closure_may_reuse_its_gradients_memory():
 
     (optimizer := geobis.LBFGS([weight], max_iter=9, manifold="euclidean")).step(closure)
     assert optimizer.result.reason == "tolerance_grad"
+
+
+def test_pytorchs_order_of_arguments_is_refused():
+    with pytest.raises(ValueError, match="max_iter=20"):
+        geobis.LBFGS([nn.Parameter(torch.eye(2))], 1, 20)
+
+
+def test_a_search_that_is_cut_short_goes_on_in_the_next_step():
+    target, start = (geobis.project_(noise(6), "sphere", radius=0.01) for _ in "12")
+    optimizer = geobis.LBFGS([x := nn.Parameter(start)], max_eval=2, manifold="sphere", radius=0.01)
+    for _ in range(100):
+        optimizer.step(closure_of(lambda x: (x - target).square().sum(), x))
+    assert optimizer.result.loss < 1e-12
+    with pytest.raises(ValueError, match="not finite"):
+        optimizer.step(closure_of(lambda x: x.sum() * math.nan, x))
+    assert optimizer.result is None
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_solve_that_only_rounding_stops_has_converged_and_one_at_a_kink_has_not(seed):
+    torch.manual_seed(seed)
+    matrix, point = 1e6 * noise(30, 30), orthonormal(30, 3)
+    best = torch.linalg.svdvals(matrix)[:3].square().sum().item()
+    for _ in "12":
+        point, result = solve(lambda x: -(matrix @ x).square().sum(), point, "grassmann")
+        assert (result.reason, result.loss) == ("tolerance_change", pytest.approx(-best, rel=1e-13))
+    _, result = solve(lambda x: 1 + (matrix @ x).abs().max(), noise(30), "euclidean", max_iter=9999)
+    assert result.reason == "stalled"
+
+
+@pytest.mark.parametrize("shape", [(40, 3), (3, 40)])
+def test_a_preconditioner_of_any_scale_takes_the_stiffness_out(shape):
+    stiffness = torch.logspace(0, 5, 120).double().view(shape)
+    target = orthonormal(*shape)
+    start = geobis.project_(target + noise(*shape) / 30)
+
+    def loss(x):
+        return (stiffness * (x - target) ** 2).sum()
+
+    _, plain = solve(loss, start, "orthogonal")
+    for scale in (1e-3, 1e3):
+        inverse = {"preconditioner": lambda parts, k=scale: [k * parts[0] / stiffness]}
+        found, result = solve(loss, start, "orthogonal", **inverse)
+        assert_close(found, target, atol=1e-6, rtol=0)
+        assert result.evaluations < plain.evaluations / 5
+
+
+@pytest.mark.parametrize(
+    ("manifold", "function", "message"),
+    [
+        ("spd", list, "preconditioner fits the manifolds"),
+        ("sphere", 3, "preconditioner is a int"),
+        ("sphere", lambda parts: [parts[0][0]], r"shapes \[\(2, 2\)\]"),
+        ("sphere", lambda parts: [-parts[0]], "not positive definite"),
+    ],
+)
+def test_a_bad_preconditioner_is_named(manifold, function, message):
+    with pytest.raises(ValueError, match=message):
+        solve(torch.sum, torch.eye(2), manifold, preconditioner=function)
+
+
+def test_a_callback_sees_each_iteration_and_may_stop_as_the_clock_may(capsys):
+    matrix, weight, seen = noise(30, 30), nn.Parameter(orthonormal(30, 3)), []
+
+    def loss(x):
+        return (matrix @ x).square().sum()
+
+    def callback(result):
+        seen.append(result.iterations)
+        assert result.loss == loss(weight)
+        return result.iterations == 3
+
+    optimizer = geobis.LBFGS([weight], callback=callback, progress=True)
+    optimizer.step(closure_of(loss, weight))
+    assert (seen, optimizer.result.reason) == ([1, 2, 3], "callback")
+    assert "3/1000" in capsys.readouterr().err
+    _, result = solve(loss, weight.detach(), "orthogonal", max_time=0)
+    assert (result.reason, result.evaluations) == ("max_time", 1)

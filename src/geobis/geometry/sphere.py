@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Blocks, Count, Direction, Split
+from geobis.geometry.base import Blocks, Count, Direction, Frame, Split
 from geobis.geometry.factors import Factors, Product, dot, row_norms
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import LARGEST_SMALL_CELL
@@ -49,6 +49,9 @@ class Sphere(Product):
         angle = ANGLES[retraction](distance)
         return point * angle.cos() + heading * angle.sin()
 
+    def frame(self, point: Tensor) -> Frame:
+        return _RowsFrame(point)
+
     def operands(self, points: Matrices, gradient: Matrices) -> tuple[Matrices, Matrices]:
         return _real(points), _real(gradient)
 
@@ -64,6 +67,28 @@ class Sphere(Product):
         if direction.signed:
             return SignedRows(points, direction, split)
         return Factors(self, points, direction, split)
+
+
+class _RowsFrame(Frame):
+    """It moves in a straight line and normalises, which takes the fewest passes."""
+
+    def __init__(self, point: Tensor) -> None:
+        self.point = point
+
+    def tangent(self, coordinates: Tensor) -> Tensor:
+        products = self.point.conj() * coordinates
+        along = products.real.sum(-1, keepdim=True)
+        return torch.addcmul(coordinates, self.point, along, value=-1, out=products)
+
+    coordinates = tangent  # type: ignore[assignment]
+
+    def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
+        if isinstance(step_sizes, Tensor):
+            tangent, step_sizes = tangent * step_sizes, 1.0
+        moved = torch.sub(self.point, tangent, alpha=step_sizes)
+        lengths = torch.linalg.vector_norm(moved, dim=-1, keepdim=True)
+        # A padding row stays zero, and an overflow gives NaN.
+        return moved.mul_(lengths / positive(lengths * lengths))
 
 
 class SignedRows(Blocks):

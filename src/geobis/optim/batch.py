@@ -62,7 +62,7 @@ class Stage:
         self.this_pass, self.members, self.options, self.group = each, members, options, group
         self.parameters, first = [member.parameter for member in members], members[0].parameter
         self.slots, self.stacks = members[0].member.slots, stacks
-        self.was_reset = False
+        self.was_reset, self.corrects_bias = False, rule.normalised or bool(options.get("gain"))
         self.keys = {name: each.key(name, s.per_side) for name, s in (SLOTS | rule.slots).items()}
         #: Of the random draws.
         self.names = [(options["seed"], m.position, 2 * each.part + each.side) for m in members]
@@ -105,6 +105,14 @@ class Stage:
         }
         radius = each.constraint.radius
         self.radii = None if radius in (None, 1) else torch.full((whole[0], 1), radius, **self.real)
+
+    def note_resets(self, states: Sequence[State]) -> None:
+        """Give a table its record of reset rows at once: a checkpoint loads only keys it finds."""
+        ages = self.keys.get("reset_step") if self.this_pass.geometry.rowwise else None
+        if ages and self.corrects_bias:
+            kept = [state[ages] for state in states if ages in state]
+            self.was_reset = any(map(Tensor.any, kept))
+            self.stack(ages, states)
 
     def stack(self, key: str, states: Sequence[State]) -> Tensor:
         """All the members' numbers in one tensor, of which their states then hold views."""

@@ -25,7 +25,13 @@ from geobis.optim.binding.options import (
 from geobis.optim.capture import Replays
 from geobis.optim.rule import Rule, rate_of
 from geobis.optim.stored.checkpoints import checked
-from geobis.optim.stored.formats import FORMAT_VERSION, check_version, grouped_as_saved, migrated
+from geobis.optim.stored.formats import (
+    FORMAT_VERSION,
+    check_version,
+    compact,
+    grouped_as_saved,
+    migrated,
+)
 from geobis.optim.stored.resetting import forget, forget_rows
 
 
@@ -106,10 +112,13 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                     self._replays.count(binding.members, clearance)
         return loss
 
-    def _bind(self, capturing: bool) -> Binding:
+    def _unbind(self) -> None:
         if self._binding is not None:
             self._stamps |= self._binding.stamps()
             self._binding = None
+
+    def _bind(self, capturing: bool) -> Binding:
+        self._unbind()
         if capturing:
             # No weight can be read now.
             self._stamps |= {p: stamp(p) for group in self.param_groups for p in group["params"]}
@@ -138,6 +147,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         if not isinstance(parameter, Tensor) or parameter not in members:
             raise ValueError("parameter is not one of this optimizer's. Give the tensor itself.")
         self._replays.cool()
+        self._unbind()
         member, state = members[parameter], self.state.get(parameter, {})
         with stepping():
             member.follow(state)
@@ -161,7 +171,12 @@ class ManifoldOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """The state, as tensors, numbers, strings and plain containers."""
         self._settle()
-        return super().state_dict()
+
+        def shorten(_: object, saved: dict[str, Any]) -> None:
+            saved["param_groups"] = list(map(compact, saved["param_groups"]))
+
+        with self.register_state_dict_post_hook(shorten, prepend=True):
+            return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state exactly, or raise a `ValueError` and change nothing."""

@@ -68,13 +68,13 @@ class Lot:
         for state in own:
             state["step"] = step
         if self._fresh:
-            for stage in self.stages:
-                stage.was_reset = any(stage.keys.get("reset_step") in state for state in own)
             for each, state in zip(self.members, own, strict=True):
                 each.member.follow(state)
                 for key in state.keys() & each.member.slots if self.stages[0].as_stored else ():
                     # A loaded one may be stored transposed.
                     state[key] = state[key].contiguous()
+            for stage in self.stages:
+                stage.note_resets(own)
         if self._fresh or self.half:
             trusted = not self._fresh or all(each.trusted for each in self.members)
             if not (self.half and trusted and adopt_writes(self.parameters, own)):

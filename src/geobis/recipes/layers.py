@@ -1,6 +1,6 @@
-"""How a module stores its matrices. Nothing else in the library knows a kind of layer."""
+"""How a module stores its matrices."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -52,30 +52,3 @@ def storage_of(module: nn.Module, attribute: str, parameter: Tensor) -> Storage:
         return Storage(padding=module.padding_idx)
     # GPT-2's dense layer. Importing its class would make transformers a dependency.
     return Storage(transposed=any(kind.__name__ == "Conv1D" for kind in type(module).__mro__))
-
-
-class Adapter(NamedTuple):
-    """A LoRA layer, which adds `scaling` · `up` · `down` to its pretrained `weight`."""
-
-    down: Tensor
-    up: Tensor
-    weight: Tensor
-    scaling: float
-
-
-def adapters_of(model: nn.Module) -> list[Adapter]:
-    """PEFT's adapters of dense layers and ungrouped convolutions, where both factors train."""
-    found = []
-    layer: Any
-    for layer in model.modules():
-        # A wrapper forwards its module's attributes, but not its children.
-        # AdaLoRA has bare parameters there, with a third factor between them.
-        if not isinstance(dict(layer.named_children()).get("lora_A"), nn.ModuleDict):
-            continue
-        if not hasattr(layer, "weight") or getattr(layer.get_base_layer(), "groups", 1) > 1:
-            continue
-        for name in layer.lora_A:
-            down, up = layer.lora_A[name].weight, layer.lora_B[name].weight
-            if down.requires_grad and up.requires_grad:
-                found.append(Adapter(down, up, layer.weight, layer.scaling[name]))
-    return found

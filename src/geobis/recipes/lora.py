@@ -2,17 +2,24 @@
 
 import math
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from geobis.geometry.constraints import locate
-from geobis.geometry.layout import Layout
 from geobis.kernels.precision import full_precision
 from geobis.optim.binding.groups import about
 from geobis.optim.binding.options import check_integer, check_number
-from geobis.recipes.layers import Adapter, adapters_of
+from geobis.recipes.adapters import (
+    Adapter,
+    adapters_of,
+    layout_of,
+    plain_ones,
+    pretrained_norm,
+    read,
+)
 from geobis.recipes.muon import Muon
 from geobis.recipes.patterns import names_of
 
@@ -23,6 +30,8 @@ TURN = 10
 # Decay takes this, over the number of steps, off the update at each step of the full rate.
 FADE = 3
 MOMENTUM = 0.8
+# An A whose length is this near to ours was trained here, even if W was since rounded anew.
+RESUMED = 0.05
 
 
 def default_rate(steps: int) -> float:
@@ -42,6 +51,7 @@ def lora_optimizer(
     LoRA adds B·A to a weight W. This makes the rows of each A orthogonal and equally long, at a
     length taken from W, and leaves the model's outputs as they were. A is then only rotated, and B
     takes AdamW. The adapter is saved, loaded and merged as any other. Let the rate fall to zero.
+    W may be quantised. An adapter that computes something else takes AdamW, with a warning.
 
     Args:
         model: The model, on its device, with its adapters loaded and any sharding done.
@@ -57,8 +67,8 @@ def lora_optimizer(
         A `Muon`, with a group of the A, one of the B, and one of the rest if there is any.
 
     Raises:
-        ValueError: If there is no LoRA layer to train, or a pretrained weight is quantised or has
-            no size. The model is then unchanged.
+        ValueError: If there is no LoRA layer to train, or a pretrained weight has no size. The
+            model is then unchanged.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}. Give the torch.nn.Module itself.")
@@ -67,21 +77,27 @@ def lora_optimizer(
     check_number("lr", lr)
     check_number("weight_decay", weight_decay or 0)
     check_number("euclidean_lr", euclidean_lr)
-    names, adapters = names_of(model), adapters_of(model)
-    if not adapters:
+    names, found = names_of(model), adapters_of(model)
+    if not found:
         raise ValueError(
             "model has no LoRA on a dense layer or a convolution whose two factors both train. "
             "Call peft.get_peft_model with a LoraConfig that targets one, or load the adapter with "
             "is_trainable=True."
         )
-    radii = []
+    adapters, radii = plain_ones(model, found), []
     for adapter in adapters:
         with about(names[adapter.down][0]):
             radii.append(_radius(adapter))
+    if others := {each.down for each in found} - {each.down for each in adapters}:
+        warnings.warn(
+            f"geobis: {min(names[down][0] for down in others)} and {len(others) - 1} other adapters "
+            "are no plain B·A, or are tied to other weights. They take AdamW at euclidean_lr.",
+            stacklevel=2,
+        )
     ups = [adapter.up for adapter in adapters]
     if weight_decay is None:
         # Decay would wear away what a start such as PiSSA's, or an earlier run, has put there.
-        fades = lr and not any(_read(up).any() for up in ups)
+        fades = lr and not any(read(up).any() for up in ups)
         weight_decay = FADE / (lr * max(steps, TUNED_STEPS)) if fades else 0.0
     for adapter, radius in zip(adapters, radii, strict=True):
         if radius is not None:
@@ -95,39 +111,32 @@ def lora_optimizer(
             [adapter.down for adapter in adapters if len(adapter.down) == rank],
             shape=(rank, -1),
             radius="start",
+            design="dense",
         )
         for rank in sorted({len(adapter.down) for adapter in adapters})
     ]
-    groups.append(group(ups, manifold="euclidean", lr=lr, weight_decay=weight_decay))
+    if ups:
+        groups.append(group(ups, manifold="euclidean", lr=lr, weight_decay=weight_decay))
     factors = {*ups, *(adapter.down for adapter in adapters)}
     if rest := [p for p in names if p.requires_grad and p not in factors]:
         groups.append(group(rest, manifold="euclidean"))
     optimizer = Muon(
         groups, TURN * lr, MOMENTUM, euclidean_lr=euclidean_lr, betas=(MOMENTUM, 0.999)
     )
-    optimizer.register_step_post_hook(_warn_if_idle)
+    optimizer.register_step_post_hook(partial(_warn_if_idle, len(groups) - bool(rest and ups)))
     return optimizer
 
 
-def _warn_if_idle(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _warn_if_idle(count: int, optimizer: torch.optim.Optimizer, *_: Any) -> None:
     # PEFT and FSDP2 replace parameters without a word, and the run then looks as if it trained.
-    if all(p.grad is None for group in optimizer.param_groups for p in group["params"]):
+    if all(p.grad is None for group in optimizer.param_groups[:count] for p in group["params"]):
         warnings.warn(
-            "geobis: no parameter of lora_optimizer has a gradient, so this step trained nothing. "
-            "Build it after sharding the model, and after loading or switching adapters. On the "
+            "geobis: no adapter has a gradient, so this step trained nothing of them. "
+            "Build the optimizer after sharding, and after loading or switching adapters. On the "
             "Trainer, a resume replaces half-precision adapters: leave them in float32.",
             RuntimeWarning,
             stacklevel=3,
         )
-
-
-def _layout(tensor: Tensor) -> Layout:
-    return Layout(1, len(tensor), tensor.numel() // len(tensor))
-
-
-def _read(tensor: Tensor) -> Tensor:
-    """A stack of the one whole matrix, even of a sharded or half-precision tensor."""
-    return _layout(tensor).read(tensor)
 
 
 @torch.no_grad()
@@ -136,20 +145,11 @@ def _radius(adapter: Adapter) -> float | None:
 
     None if the adapter has been trained in this form, so that a resumed run is left untouched.
     """
-    down, up, weight, scaling = adapter
+    down, up, scaling = adapter.down, adapter.up, adapter.scaling
     options = {"manifold": "orthogonal", "shape": (len(down), -1), "radius": "start"}
     constraint = locate(down, options)
-    if down.is_meta or weight.is_meta:
-        raise ValueError("its layer is on the meta device. Load the weights first.")
-    packed = weight.numel() * len(down) != len(up) * down.numel()
-    if packed or weight.element_size() < 2:
-        raise ValueError(
-            "its pretrained weight is quantised, so its size cannot be read. Load the model in "
-            "bfloat16, or give the adapter to torch.optim.AdamW."
-        )
-    inputs, outputs, size = _read(down), _read(up), _read(weight)
-    # Unlike a norm, a sum is taken pairwise, and so holds on a large weight.
-    size = size.square().sum().sqrt()
+    size = pretrained_norm(adapter)
+    inputs, outputs = read(down), read(up)
     if not (inputs.isfinite().all() and outputs.isfinite().all() and 0 < size < math.inf):
         raise ValueError(
             "its layer holds a NaN or an infinity, or a pretrained weight of zeros. Leave that "
@@ -159,18 +159,20 @@ def _radius(adapter: Adapter) -> float | None:
         raise ValueError("it is all zeros, and has no direction. Use init_lora_weights=True.")
     if not scaling > 0:
         raise ValueError(f"its layer scales it by {scaling}. Give lora_alpha a positive value.")
-    if outputs.any() and constraint.holds(down):
-        return None
-    return float(size) / math.sqrt(up.numel()) / scaling
+    radius = size / math.sqrt(up.numel()) / scaling
+    # Other starts have orthogonal rows too, but of another length.
+    length = float(inputs.norm()) / math.sqrt(min(inputs.shape[1:]))
+    resumed = outputs.any() and abs(length / radius - 1) < RESUMED and constraint.holds(down)
+    return None if resumed else radius
 
 
 @torch.no_grad()
 def _orthonormalise(adapter: Adapter, radius: float) -> None:
     """Write A as P·Q with Q orthonormal, and move P into B, which keeps the product."""
     down, up = adapter.down, adapter.up
-    inputs, outputs = _read(down), _read(up)
+    inputs, outputs = read(down), read(up)
     with full_precision():
         left, values, right = torch.linalg.svd(inputs.cpu().double(), full_matrices=False)
         moved = outputs @ (left * values[:, None] @ left.mT / radius).to(outputs)
-    _layout(up).write(up, moved)
-    _layout(down).write(down, (left @ right * radius).to(inputs))
+    layout_of(up).write(up, moved)
+    layout_of(down).write(down, (left @ right * radius).to(inputs))

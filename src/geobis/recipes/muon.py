@@ -1,8 +1,10 @@
 """Muon, for parameters that the user has grouped or for a whole model."""
 
 import math
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from statistics import median
+from traceback import walk_stack
 from typing import Any, Unpack
 
 from torch import Tensor, nn
@@ -115,10 +117,26 @@ class Muon(ManifoldOptimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""
+        if not (signed := param_group.get("use_muon", True)):
+            param_group = {"manifold": "euclidean", **param_group}
         options = {**self.defaults, **param_group}
-        if options["manifold"] == "euclidean":
-            param_group = {"lr": options["euclidean_lr"], **param_group}
+        if "use_muon" in param_group and bool(signed) == (options["manifold"] == "euclidean"):
+            raise ValueError(
+                f"use_muon={signed!r} does not fit manifold={options['manifold']!r}. Leave it out: "
+                "manifold='euclidean' takes AdamW, and any other Muon."
+            )
+        inherited = "lr" not in param_group or _is_from_zero(options["lr"])
+        if options["manifold"] == "euclidean" and inherited:
+            param_group = {**param_group, "lr": options["euclidean_lr"]}
         super().add_param_group(param_group)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Take one step, or warn and change nothing if a gradient is NaN or infinite."""
+        for group in self.param_groups:
+            # Where an optimizer has betas, OneCycleLR and CyclicLR take the first for its momentum.
+            if "max_momentum" in group:
+                group["momentum"] = group["betas"][0]
+        return super().step(closure)
 
     def summary(self) -> str:
         """A table of what each parameter got, with its rate before any schedule."""
@@ -136,6 +154,16 @@ class Muon(ManifoldOptimizer):
             for parameter, name, shape in zip(group["params"], names, shapes, strict=True):
                 got = (update, rate) if parameter.requires_grad else ("none while frozen", "")
                 yield name, "×".join(map(str, shape or ())), str(group.get("role", "")), *got
+
+
+def _is_from_zero(lr: Any) -> bool:
+    """Whether `ZeroRedundancyOptimizer` is building this optimizer, and put its own rate there."""
+    callers = (
+        frame.f_locals["self"]
+        for frame, _ in walk_stack(sys._getframe())
+        if frame.f_code.co_name == "_init_local_optimizer"
+    )
+    return any(lr is caller.defaults.get("lr") for caller in callers)
 
 
 def _tuned_rate(roles: dict[Tensor, Role]) -> float:

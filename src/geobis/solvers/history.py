@@ -1,9 +1,9 @@
 """The curvature that L-BFGS has seen, and the direction that follows from it."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import Tensor
 
 # A pair whose step and change of gradient are nearer to a right angle than this is skipped.
@@ -12,59 +12,97 @@ LEAST_COSINE = 1e-8
 ASYMMETRY = 0.1
 # A pair is not made conjugate if that would cancel all but this share of its curvature.
 LEAST_REMAINDER = 1e-3
+# By default it keeps as many pairs as stay in a processor's cache, within these bounds.
+FEWEST, MOST, CACHED_ENTRIES = 5, 20, 2**16
+
+Preconditioner = Callable[[Tensor], Tensor]
 
 
-class History(NamedTuple):
-    """Pairs, the oldest first. None is moved to a new tangent space: only the direction is."""
+def default_size(length: int) -> int:
+    """The number of pairs for this many coordinates."""
+    return min(max(CACHED_ENTRIES // length, FEWEST), MOST)
 
-    steps: Tensor
-    changes: Tensor
-    #: Entry (i, j) is step i times change j, for i ≤ j.
-    products: Tensor
 
-    @classmethod
-    def empty(cls, like: Tensor) -> "History":
-        return cls(*(like.new_empty(0, length) for length in (len(like), len(like), 0)))
+class History:
+    """A ring of pairs. None is moved to a new tangent space: only the direction is.
 
-    def conjugated(self, step: Tensor, change: Tensor) -> tuple[Tensor, Tensor]:
-        """The pair as if the last search had been exact, which costs no evaluation."""
-        if not len(self.steps):
-            return step, change
-        last_step, last_change = self.steps[-1], self.changes[-1]
-        last, own = float(self.products[-1, -1]), float(step.dot(change))
+    It lives in a parameter's state, whose keys and shapes never change. The two loops of the usual
+    recursion solve with the triangle of products sᵢ·yⱼ, for i no later than j. `inverse` is that
+    triangle's inverse, which needs no order, and loses its oldest pair with its row and column.
+    """
+
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state, self.pairs, self.inverse = state, state["pairs"], state["inverse"]
+        self._take_views()
+
+    @staticmethod
+    def empty(like: Tensor, size: int) -> dict[str, Any]:
+        """The state for gradients like this one."""
+        tensors = {
+            "pairs": like.new_zeros(2, size, len(like)),
+            "inverse": like.new_zeros(size, size),
+        }
+        return tensors | {"count": 0, "scale": 1.0}
+
+    def __len__(self) -> int:
+        return min(self.state["count"], len(self.inverse))
+
+    def _take_views(self) -> None:
+        # Slicing takes longer than a small problem's arithmetic.
+        self._steps, self._changes = self.pairs[:, : len(self)]
+        self._inverse = self.inverse[: len(self), : len(self)]
+        self._turned = self._steps.T, self._changes.T, self._inverse.T, self._inverse.diagonal()
+
+    def clear(self) -> None:
+        """Forget every pair."""
+        self.state["count"] = 0
+        self.inverse.zero_()
+        self._take_views()
+
+    def _slot(self, back: int) -> int:
+        return (self.state["count"] - back) % len(self.inverse)
+
+    def conjugate_(self, step: Tensor, change: Tensor) -> None:
+        """Make the pair as if the last search had been exact, which costs no evaluation."""
+        if not len(self):
+            return
+        last_step, last_change = self.pairs[:, slot := self._slot(1)]
+        last, own = 1 / float(self.inverse[slot, slot]), float(step.dot(change))
         forward, backward = float(step.dot(last_change)) / last, float(change.dot(last_step)) / last
         gap, remainder = forward - backward, own - forward * backward * last
         if gap * gap * last < ASYMMETRY**2 * own and remainder > LEAST_REMAINDER * own:
-            return step.sub(last_step, alpha=forward), change.sub(last_change, alpha=backward)
-        return step, change
+            step.sub_(last_step, alpha=forward)
+            change.sub_(last_change, alpha=backward)
 
-    def with_pair(self, step: Tensor, change: Tensor, size: int) -> "History":
-        """The latest `size` pairs. One that shows no positive curvature is left out."""
-        squares = float(step.dot(step)) * float(change.dot(change))
-        if not float(step.dot(change)) > LEAST_COSINE * math.sqrt(squares):
-            return self
-        if surplus := max(len(self.steps) + 1 - size, 0):
-            steps, changes, products = (part[surplus:] for part in self)
-            self = History(steps, changes, products[:, surplus:])
-        steps = torch.cat([self.steps, step[None]])
-        products = torch.constant_pad_nd(self.products, (0, 1, 0, 1))
-        torch.mv(steps, change, out=products[:, -1])
-        return History(steps, torch.cat([self.changes, change[None]]), products)
+    def add(
+        self, step: Tensor, change: Tensor, preconditioner: Preconditioner | None = None
+    ) -> None:
+        """Put a pair in place of the oldest, unless it shows no positive curvature."""
+        own, squares = float(step.dot(change)), float(change.dot(change))
+        if not own > LEAST_COSINE * math.sqrt(squares * float(step.dot(step))) > 0:
+            return
+        squares = float(change.dot(preconditioner(change))) if preconditioner else squares
+        slot, state = self._slot(0), self.state
+        self.pairs[0, slot], self.pairs[1, slot] = step, change
+        state.update(count=state["count"] + 1, scale=own / squares)
+        if state["count"] <= len(self.inverse):
+            self._take_views()
+        # The oldest pair's column holds nothing but its diagonal.
+        self._inverse[slot].zero_()
+        column = self._inverse.mv(self._steps.mv(change)).mul_(-1 / own)
+        column[slot] = 1 / own
+        self._inverse[:, slot] = column
 
-    def applied(self, gradient: Tensor) -> Tensor:
+    def applied(self, gradient: Tensor, preconditioner: Preconditioner | None = None) -> Tensor:
         """The estimate of the inverse Hessian, times a gradient. With no pair, its heading."""
-        steps, changes, products = self
-        if not len(steps):
+        if not len(self):
+            if preconditioner:
+                return preconditioner(gradient)
             heading = gradient / gradient.abs().max()
-            return heading / heading.norm()
-        # The two loops of the usual recursion are two triangular solves.
-        back = _solved(products, steps.mv(gradient), upper=True)
-        curvatures, last = products.diagonal(), changes[-1]
-        scale = float((curvatures[-1] / last.dot(last)).nan_to_num_())
-        rest = gradient.addmv(changes.T, back, beta=scale, alpha=-scale)
-        lacking = (curvatures * back).addmv_(changes, rest, alpha=-1)
-        return rest.addmv_(steps.T, _solved(products.T, lacking, upper=False))
-
-
-def _solved(triangle: Tensor, vector: Tensor, upper: bool) -> Tensor:
-    return torch.linalg.solve_triangular(triangle, vector.unsqueeze(1), upper=upper).squeeze(1)
+            return heading.div_(heading.norm())
+        (steps, changes, inverse, reciprocals), scale = self._turned, self.state["scale"]
+        back = self._inverse.mv(self._steps.mv(gradient))
+        rest = gradient.addmv(changes, back, beta=scale, alpha=-scale)
+        rest = preconditioner(rest) if preconditioner else rest
+        lacking = back.div_(reciprocals).addmv_(self._changes, rest, alpha=-1)
+        return rest.addmv_(steps, inverse.mv(lacking))

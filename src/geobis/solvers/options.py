@@ -1,13 +1,11 @@
-"""What `LBFGS` refuses: in its arguments, its groups and a loaded state."""
+"""What `LBFGS` refuses in its arguments and its groups."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
-
 from geobis.geometry.layout import is_sharded
 from geobis.kernels import HALF_TYPES
-from geobis.optim.binding.groups import Group, check_on_manifold, permanent_options
+from geobis.optim.binding.groups import Group, check_on_manifold
 from geobis.optim.binding.members import names_in
 from geobis.optim.binding.options import (
     DEFAULTS,
@@ -18,12 +16,21 @@ from geobis.optim.binding.options import (
     check_options,
     suggestion,
 )
-from geobis.solvers.history import History
 
 VIEW = {key: DEFAULTS[key] for key in ("manifold", "shape", "side")}
 _COUNTS, _TOLERANCES = (
     ("max_iter", "max_eval", "history_size"),
-    ("tolerance_grad", "tolerance_change"),
+    ("tolerance_grad", "tolerance_change", "max_time"),
+)
+_OPTIONAL = ("max_eval", "history_size", "max_time")
+_EMBEDDED = (
+    "euclidean",
+    "orthogonal",
+    "rotation",
+    "grassmann",
+    "sphere",
+    "fixed-norm",
+    "fixed-rank",
 )
 _KNOWN = (*_COUNTS, *_TOLERANCES, *VIEW, *(key for key in OPTIONAL if key != "grow_to"))
 
@@ -38,10 +45,17 @@ def check_settings(settings: Mapping[str, Any]) -> None:
                 f"{key} is not an option of LBFGS.{suggestion(key, _KNOWN)} The options are "
                 f"{list(_KNOWN)}."
             )
+        if value is None and key in _OPTIONAL:
+            continue
         if key in _TOLERANCES:
             check_number(key, value)
-        elif key in _COUNTS and (key, value) != ("max_eval", None):
+        elif key in _COUNTS:
             check_integer(key, value, 1)
+    if settings["max_iter"] == 1 and type(count := settings["tolerance_grad"]) is int and count:
+        raise ValueError(
+            f"max_iter=1 and tolerance_grad={count} look like the lr and max_iter of "
+            f"torch.optim.LBFGS. There is no lr here: write LBFGS(params, max_iter={count})."
+        )
 
 
 def check_group(group: Group, position: int, first: Mapping[str, Any]) -> None:
@@ -64,17 +78,11 @@ def check_group(group: Group, position: int, first: Mapping[str, Any]) -> None:
             check_on_manifold(parameter, name, group)
 
 
-def check_loaded(saved: Any, groups: Sequence[Group], version: int) -> None:
-    """Refuse the state of another optimizer, another model or a later release."""
-    stored = saved.get("param_groups", ()) if isinstance(saved, Mapping) else ()
-    if not stored or any(group.get("optimizer") != "LBFGS" for group in stored):
-        raise ValueError("state_dict was not saved by geobis.LBFGS. Start this optimizer afresh.")
-    if any(group.get("format_version") != version for group in stored):
-        raise ValueError(f"state_dict has a format_version other than {version}. Upgrade geobis.")
-    if list(map(permanent_options, stored)) != list(map(permanent_options, groups)):
-        raise ValueError("state_dict has other manifolds. Build the groups as they were.")
-    if history := saved.get("state", {}).get("history"):
-        steps, changes, products = parts = [history.get(name) for name in History._fields]
-        sound = all(isinstance(p, Tensor) and p.ndim == 2 and p.isfinite().all() for p in parts)
-        if not sound or steps.shape != changes.shape or products.shape != (len(steps),) * 2:
-            raise ValueError("state_dict has a damaged history. Start this optimizer afresh.")
+def check_preconditioned(groups: Sequence[Group]) -> None:
+    """Refuse a group whose tangents are not held in the parameters' own coordinates."""
+    for group in groups:
+        if group.get("gain") or group["manifold"] not in _EMBEDDED:
+            raise ValueError(
+                f"preconditioner fits the manifolds {list(_EMBEDDED)}, with no gain. The others "
+                "have a metric of their own. Leave it out."
+            )

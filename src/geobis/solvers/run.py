@@ -1,23 +1,37 @@
 """The iteration of L-BFGS, from a start to a reason to stop."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from geobis.kernels.precision import full_precision, is_lowered
 from geobis.solvers.history import History
-from geobis.solvers.position import Parts, Piece, Position, write
+from geobis.solvers.position import Chart, Piece, Position, write
+from geobis.solvers.replicas import Replicas
 from geobis.solvers.search import Trial, search
 
 # A loss is taken to be off by this many rounding units.
 ROUNDING = 8
 # It gives up after this many iterations that bring no new low, of the loss or of the gradient.
 PATIENCE = 10
+# It has then converged, if these shares are left: of the loss to gain, and of the largest gradient.
+SETTLED_LOSS, SETTLED_GRADIENT = 1e-12, 1e-4
+
+
+class Result(NamedTuple):
+    """How a step ended, or how it stands."""
+
+    reason: str
+    loss: float
+    gradient: float
+    iterations: int
+    evaluations: int
 
 
 class Run:
@@ -28,22 +42,26 @@ class Run:
         closure: Callable[[], Any],
         pieces: list[Piece],
         settings: Mapping[str, Any],
-        kept: Mapping[str, Tensor] | None,
+        preconditioner: Callable[[list[Tensor]], Any] | None,
     ) -> None:
         self.settings, self.iterations, self.evaluations = settings, 0, 0
-        self._closure = closure
+        self._closure, self._preconditioner, self._began = closure, preconditioner, time.monotonic()
         # The closure keeps the user's own precision.
         self._exactly = full_precision if is_lowered() else nullcontext
         self._rounding = ROUNDING * max(torch.finfo(each.parameter.dtype).eps for each in pieces)
-        self.first_loss, self.start = self._evaluate(pieces)
+        self._replicas, self._chart = Replicas([p.parameter for p in pieces]), Chart(pieces)
+        with self._replicas.watching():
+            self.first_loss, self.here = self._evaluate(pieces)
         if all(piece.parameter.grad is None for piece in pieces):
             raise ValueError("closure left no gradient. Call backward() on the loss inside it.")
-        if not math.isfinite(self.start.loss + self.start.peak):
+        if not math.isfinite(self.here.loss + self.here.peak):
             raise ValueError("closure gives a loss or a gradient that is not finite at the start.")
-        self.here, gradient = self.start, self.start.gradient
-        self.history = History.empty(gradient)
-        if kept and kept["steps"].shape[1] == len(gradient):
-            self.history = History(*(kept[name].to(gradient) for name in History._fields))
+        self.start_loss = self.here.loss
+        #: What the last iteration promised to take off the loss.
+        self._gain = math.inf
+
+    def result(self, reason: str) -> Result:
+        return Result(reason, self.here.loss, self.here.peak, self.iterations, self.evaluations)
 
     def _evaluate(self, pieces: list[Piece]) -> tuple[Any, Position]:
         for piece in pieces:
@@ -55,55 +73,81 @@ class Run:
             found = loss if loss is None else f"a tensor of shape {tuple(loss.shape)}"
             raise ValueError(f"closure returned {found}. Return the loss, as one number.")
         with self._exactly():
-            return loss, Position(pieces, float(loss))
+            return loss, Position(pieces, self._chart, self._replicas.mean(float(loss)))
 
-    def _attempt(self, direction: Tensor, parts: Parts, size: float) -> Trial[Position] | None:
+    def _spent(self) -> str | None:
+        """The limit that allows no more evaluations."""
         if self.evaluations == self.settings["max_eval"]:
+            return "max_eval"
+        limit = self.settings["max_time"]
+        late = limit is not None and self._replicas.mean(time.monotonic() - self._began) >= limit
+        return "max_time" if late else None
+
+    def _attempt(self, direction: Tensor, size: float) -> Trial[Position] | None:
+        if self._spent():
             return None
         with self._exactly():
-            write(pieces := self.here.descended(parts, size))
+            write(pieces := self.here.descended(direction, size))
         _, there = self._evaluate(pieces)
         # The gradient is tangent, so it sees only the part of the direction that still is.
         return Trial(size, there.loss, -float(there.gradient.dot(direction)), there)
 
-    def _advance(self) -> bool:
+    def _inverse(self) -> Any:
+        return self._preconditioner and partial(self.here.preconditioned, self._preconditioner)
+
+    def _advance(self, history: History) -> bool:
         """Take one iteration, unless no lower point is found."""
-        here = self.here
+        here, state = self.here, history.state
         with self._exactly():
-            direction, parts = here.tangent(self.history.applied(here.gradient))
+            direction = here.tangent(history.applied(here.gradient, self._inverse()))
         start = Trial(0.0, here.loss, -float(here.gradient.dot(direction)), here)
         if not -math.inf < start.slope < 0:
             return False
-        attempt = partial(self._attempt, direction, parts)
-        size, _, _, there = search(start, attempt, self._rounding * abs(here.loss))
+        attempt, rounding = partial(self._attempt, direction), self._rounding * abs(here.loss)
+        (size, _, _, there), state["size"] = search(start, attempt, rounding, state["size"])
         if there is here:
             return False
+        self.here, self.iterations, self._gain = there, self.iterations + 1, -size * start.slope
         with self._exactly():
-            pair = self.history.conjugated(direction * -size, there.gradient - here.gradient)
-            self.history = self.history.with_pair(*pair, self.settings["history_size"])
-        self.here, self.iterations = there, self.iterations + 1
+            change = torch.sub(there.gradient, here.gradient, out=here.gradient)
+            history.conjugate_(direction.mul_(-size), change)
+            history.add(direction, change, self._inverse())
         return True
 
-    def iterate(self) -> str:
+    def iterate(self, history: History, observer: Callable[[Result], Any] | None) -> str:
         """Go on until there is a reason to stop, and return that."""
-        settings, idle, change = self.settings, 0, math.inf
+        settings, state, idle, change = self.settings, history.state, 0, math.inf
         least_loss = least_peak = math.inf
         while True:
             loss, peak = self.here.loss, self.here.peak
             idle = 0 if loss < least_loss or peak < least_peak else idle + 1
             least_loss, least_peak = min(least_loss, loss), min(least_peak, peak)
-            for reason, holds in (
-                ("tolerance_grad", peak <= settings["tolerance_grad"]),
-                ("tolerance_change", change < settings["tolerance_change"]),
-                ("max_iter", self.iterations == settings["max_iter"]),
-                ("max_eval", self.evaluations == settings["max_eval"]),
-                ("stalled", idle > PATIENCE),
-            ):
-                if holds:
-                    return reason
-            if self._advance():
+            state["steepest"] = max(state["steepest"], peak)
+            if peak <= settings["tolerance_grad"]:
+                return "tolerance_grad"
+            if change < settings["tolerance_change"]:
+                return "tolerance_change"
+            if reason := "max_iter" if self.iterations == settings["max_iter"] else self._spent():
+                return reason
+            if idle > PATIENCE:
+                return "tolerance_change" if self._has_settled(state["steepest"]) else "stalled"
+            if self._advance(history):
                 change = abs(loss - self.here.loss)
-            elif len(self.history.steps) and self.evaluations != settings["max_eval"]:
-                self.history = History.empty(self.here.gradient)
+                if observer:
+                    write(self.here.pieces)
+                    if self._replicas.mean(bool(observer(self.result("running")))):
+                        return "callback"
+            elif len(history) and not self._spent():
+                history.clear()
             else:
                 idle = PATIENCE
+
+    def _has_settled(self, steepest: float) -> bool:
+        """Whether a run that finds nothing lower has found a minimum to twelve digits."""
+        slopes = (piece.parameter.grad for piece in self.here.pieces)
+        sizes = [float(each.to_dense().abs().max()) for each in slopes if each is not None]
+        fall = self.here.peak / max(steepest, *sizes, 0)
+        scale = max(abs(self.here.loss), self._rounding * abs(self.start_loss))
+        # With no iteration to tell what is left to gain, the gradient must fall twice as far.
+        gainless = self._gain <= SETTLED_LOSS * scale or fall <= SETTLED_GRADIENT**2
+        return self._rounding < SETTLED_LOSS and fall <= SETTLED_GRADIENT and gainless

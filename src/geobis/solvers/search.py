@@ -20,29 +20,33 @@ class Trial(NamedTuple, Generic[Found]):
 
 
 def search(
-    start: Trial[Found], attempt: Callable[[float], Trial[Found] | None], rounding: float
-) -> Trial[Found]:
-    """The first good trial, or else the best one, or else the start.
+    start: Trial[Found],
+    attempt: Callable[[float], Trial[Found] | None],
+    rounding: float,
+    size: float,
+) -> tuple[Trial[Found], float]:
+    """The first good trial, or else the best one, or else the start; and the next first size.
 
-    `attempt` gives None once it may not evaluate. Losses within `rounding` count as equal, and
-    then the slopes decide.
+    `attempt` gives None once it may not evaluate, and a later search goes on from that size. Losses
+    within `rounding` count as equal, and then the slopes decide.
     """
-    low, high, size = start, None, 1.0
+    low, high = start, None
     for _ in range(MOST_TRIALS):
         if (trial := attempt(size)) is None:
-            break
+            return (low, 1.0 if high else size) if low.loss < start.loss else (start, size)
         lower = trial.loss <= start.loss + SUFFICIENT_DECREASE * size * start.slope
         level = trial.loss <= start.loss + rounding and trial.slope <= -FLATTENING * start.slope
         if not (math.isfinite(trial.loss + trial.slope) and (lower or level)):
-            high = trial
+            # Its point is of no more use, and takes memory.
+            trial = high = trial._replace(found=start.found)
         elif trial.slope >= FLATTENING * start.slope:
-            return trial
+            return trial, 1.0
         else:
             low = trial
         if high and (high.size - low.size) * -start.slope < rounding / 16:
             break
         size = _between(low, high) if high else 4 * size
-    return low if low.loss < start.loss else start
+    return low if low.loss < start.loss else start, 1.0
 
 
 def _between(low: Trial[Found], high: Trial[Found]) -> float:

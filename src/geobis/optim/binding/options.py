@@ -82,6 +82,9 @@ _OF_MANIFOLDS = {
 OPTIONAL = ("radius", "gain", "split", "dim", *_OF_MANIFOLDS)
 # Ignoring these would silently train something else.
 _UNSUPPORTED = ("amsgrad", "dampening")
+_OF_OTHER_MUONS = dict.fromkeys(("ns_steps", "ns_coefficients"), "its sign has no options") | {
+    "adjust_lr_fn": "Muon's lr is a relative change, whatever the shape"
+}
 # Other libraries choose a geometry by these.
 _FOREIGN = ("c", "k")
 
@@ -166,6 +169,10 @@ def check_group_keys(group: Mapping[str, object], known: Iterable[str], manifold
     for key, value in group.items():
         if key in _UNSUPPORTED and value:
             raise ValueError(f"{key} is an option of torch.optim that geobis lacks. Leave it out.")
+        if key in _OF_OTHER_MUONS:
+            warnings.warn(
+                f"geobis ignores the group's key {key!r}: {_OF_OTHER_MUONS[key]}.", stacklevel=1
+            )
         unused = key == "curvature" and manifold not in _OF_MANIFOLDS[key]
         if (key in _FOREIGN or unused or _is_label(key, value)) and manifold != "euclidean":
             _check_foreign(key, value, manifold)

@@ -1,5 +1,6 @@
 """The versions of the stored state, and the migrations between them."""
 
+import copy
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from geobis.optim.binding.options import optional_options, plain
 
 # It is kept in each group, the only part of a state that every checkpoint format preserves.
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def check_version(saved: Any) -> None:
@@ -27,6 +28,27 @@ def check_version(saved: Any) -> None:
             )
 
 
+def compact(group: dict[str, Any]) -> dict[str, Any]:
+    """A group to store, with one entry in `plans` for each shape if that says it all.
+
+    A flattened checkpoint repeats the group for each parameter, and takes its plans apart.
+    """
+    each = list(zip(group["parameter_shapes"], group["plans"], strict=True))
+    by_shape = dict(each)
+    alike = all(plans == by_shape[shape] for shape, plans in each)
+    return group | {"plans": copy.deepcopy(list(by_shape.values()) if alike else group["plans"])}
+
+
+def _expanded(group: Mapping[str, Any]) -> Any:
+    """A plan for each parameter. Before version 4, a short list has the first parameters' own."""
+    plans, shapes = group.get("plans"), list(map(plain, group.get("parameter_shapes") or ()))
+    if not isinstance(plans, list) or len(shapes) in (0, len(plans)):
+        return plans
+    named = shapes if group["format_version"] < 4 else dict.fromkeys(shapes)
+    by_shape = dict(zip(named, plans, strict=False))
+    return [by_shape[shape] for shape in shapes] if by_shape.keys() == set(shapes) else None
+
+
 def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A state in today's format.
 
@@ -43,6 +65,7 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
         if group["format_version"] < 3 and isinstance(group.get("planned_options"), Mapping):
             # A key such as dim=1 was then the user's own, and no plan recorded it.
             group["planned_options"] = {**group["planned_options"], **optional_options(group)}
+        group["plans"] = _expanded(group)
         group["format_version"] = FORMAT_VERSION
     return result
 
