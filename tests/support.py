@@ -132,6 +132,8 @@ def normal_vector(point, manifold, side="input"):
         normal = point * torch.randn_like(point[..., :1])
         normal[..., 0] *= -1 if manifold == "lorentz" else 1
         return normal
+    if manifold == "simplex":
+        return torch.randn_like(point[..., :1]).expand_as(point)
     if manifold == "fixed-norm":
         return point * torch.randn_like(point[..., :1, :1])
     if manifold == "spd":
@@ -153,7 +155,9 @@ def normal_vector(point, manifold, side="input"):
 def random_point(manifold, shape, dtype):
     noise = torch.randn(shape, dtype=dtype) / 4
     if manifold == "spd":
-        noise = noise @ noise.mT + torch.eye(shape[-1]) / 2
+        noise = noise @ noise.mH + torch.eye(shape[-1]) / 2
+    if manifold == "simplex":
+        noise = noise.softmax(-1)
     return geobis.project_(noise, manifold, shape, **NEEDED.get(manifold, {}))
 
 

@@ -5,7 +5,7 @@ import sys
 from geobis import analysis, nn
 from geobis.designs.standalone import sample, water_fill
 from geobis.geometry.constraints import constraint_error, project_
-from geobis.geometry.maps import distance, expmap, logmap
+from geobis.maps.functions import distance, expmap, logmap, mean
 from geobis.optim.rules.adam import Adam
 from geobis.optim.rules.sgd import SGD
 from geobis.recipes.costs import measure_costs
@@ -30,6 +30,7 @@ __all__ = [
     "expmap",
     "logmap",
     "lora_optimizer",
+    "mean",
     "measure_costs",
     "nn",
     "param_groups",

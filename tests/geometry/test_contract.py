@@ -50,6 +50,7 @@ GRADIENTS = {
     "grassmann": lambda x, g: g - x @ x.mT @ g,
     "isospectral": lambda x, g: (g @ x.mT - x @ g.mT) / 2 @ x,
     "sphere": geoopt.Sphere().egrad2rgrad,
+    "simplex": lambda x, g: x * (g - (x * g).sum(-1, keepdim=True)),
     "lorentz": lambda x, g: geoopt.Lorentz().egrad2rgrad(x, g.clone()),
     "poincare": lambda x, g: g * (1 - x.square().sum(-1, keepdim=True)) ** 2 / 4,
 }
@@ -62,12 +63,14 @@ NORMAL_PARTS = {
     "grassmann": lambda x, u: x.mT @ u,
     "isospectral": lambda x, u: x.mT @ u + u.mT @ x,
     "sphere": lambda x, u: (x * u).sum(-1),
+    "simplex": lambda x, u: u.sum(-1),
     "lorentz": lambda x, u: (minkowski(x) * u).sum(-1),
 }
 # The metric, as the map that lowers an index.
 METRICS = {
     "spd": lambda x, u: x.inverse() @ u @ x.inverse(),
     "lorentz": lambda x, u: minkowski(u),
+    "simplex": lambda x, u: u / x,
     "poincare": lambda x, u: u * 4 / (1 - x.square().sum(-1, keepdim=True)) ** 2,
 }
 

@@ -47,7 +47,8 @@ def test_checks_and_steps_follow_the_unit(manifold, options, dtype, scale):
 def test_a_reflection_is_no_rotation_at_any_size(rows):
     matrix = orthonormal(rows, rows)
     matrix[0] *= torch.linalg.slogdet(matrix).sign
-    assert geobis.constraint_error(matrix := matrix.float(), "rotation") < 1e-5
+    matrix = matrix.float()
+    assert geobis.constraint_error(matrix, "rotation") < 1e-5
     matrix[0] *= -1
     with pytest.raises(ValueError, match="determinant"):
         geobis.SGD([matrix], manifold="rotation")

@@ -6,12 +6,13 @@ import geoopt
 import pymanopt
 import pytest
 import torch
+from scipy.optimize import minimize
 from scipy.spatial.transform import Rotation
 from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from tests.support import after, assert_identical, orthonormal
+from tests.support import after, assert_identical, orthonormal, random_point
 
 RULES = [(geobis.SGD, {"momentum": 0.8}), (geobis.Adam, {})]
 CASES = {
@@ -20,6 +21,7 @@ CASES = {
     "sphere": ({}, torch.complex128),
     "rotation": ({}, torch.float64),
     "spd": ({}, torch.float64),
+    "simplex": ({}, torch.float64),
     "fixed-rank": ({"rank": 2}, torch.float64),
 }
 
@@ -28,6 +30,7 @@ def point_on(manifold, dtype=None, size=5):
     options, usual = CASES[manifold]
     noise = torch.randn(size, size, dtype=dtype or usual) / 4
     noise = noise @ noise.T + torch.eye(size) / 2 if manifold == "spd" else noise
+    noise = noise.softmax(1) if manifold == "simplex" else noise
     return geobis.project_(noise, manifold, **options)
 
 
@@ -74,7 +77,7 @@ def test_the_complex_sphere_is_the_real_one_of_twice_the_length(rule, settings, 
     assert_close(real(after(start, gradients, rule, **settings)), expected)
 
 
-@pytest.mark.parametrize("manifold", ["poincare", "lorentz", "sphere"])
+@pytest.mark.parametrize("manifold", ["poincare", "lorentz", "sphere", "simplex"])
 def test_a_sparse_gradient_moves_its_rows_as_a_dense_one_does(manifold):
     gradient = torch.randn_like(start := point_on(manifold))
     gradient[1::2] = 0
@@ -95,7 +98,7 @@ def test_each_rule_finds_a_target_and_resumes_exactly(manifold, rule, settings):
     target, weights = point_on(manifold), [nn.Parameter(point_on(manifold)) for _ in "12"]
     options = {"lr": 0.05, "manifold": manifold, **settings, **CASES[manifold][0]}
     first, second = (rule([weight], **options) for weight in weights)
-    train(weights[0], first, 350)
+    train(weights[0], first, 700 if manifold == "simplex" else 350)
     assert weights[0].dist(target) < 1e-3
     weights[1].data.copy_(weights[0])
     second.load_state_dict(copy.deepcopy(first.state_dict()))
@@ -188,3 +191,42 @@ def test_a_groups_own_rank_and_a_unit_curvature_change_nothing():
         weight.grad = torch.ones(3, 3)
         geobis.SGD([{"params": [weight], **label}], manifold=manifold).step()
         assert weight.equal(expected)
+
+
+def minimised(rule, start, loss, manifold, steps, **settings):
+    optimizer = rule([weight := nn.Parameter(start.clone())], manifold=manifold, **settings)
+
+    def closure():
+        optimizer.zero_grad()
+        (value := loss(weight)).backward()
+        return value
+
+    for _ in range(steps):
+        optimizer.step(closure)
+    return weight.detach()
+
+
+SOLVERS = [(geobis.SGD, {"lr": 0.3}, 500), (geobis.Adam, {"lr": 0.02}, 500), (geobis.LBFGS, {}, 1)]
+
+
+@pytest.mark.parametrize(("rule", "settings", "steps"), SOLVERS)
+def test_a_minimum_on_the_simplexs_boundary_is_scipys(rule, settings, steps):
+    target, start = torch.tensor([0.9, 0.5, -0.4, 0.0]).double(), torch.full((4,), 0.25).double()
+    rules = {"bounds": [(0, 1)] * 4, "constraints": {"type": "eq", "fun": lambda x: x.sum() - 1}}
+    best = torch.from_numpy(minimize(lambda x: ((x - target.numpy()) ** 2).sum(), start, **rules).x)
+    assert_close(geobis.project_(target.clone(), "simplex"), best, atol=1e-6, rtol=0)
+    found = minimised(
+        rule, start, lambda x: (x - target).square().sum(), "simplex", steps, **settings
+    )
+    assert_close(found, best, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("rule", "settings", "steps"), SOLVERS)
+def test_a_hermitian_covariance_is_found(rule, settings, steps):
+    covariance = random_point("spd", (4, 4), torch.complex128)
+
+    def loss(x):
+        return torch.linalg.slogdet(x)[1] + torch.linalg.solve(x, covariance).trace().real
+
+    found = minimised(rule, torch.eye(4, dtype=torch.complex128), loss, "spd", steps, **settings)
+    assert_close(found, covariance, atol=2e-3, rtol=0)

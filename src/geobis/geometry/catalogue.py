@@ -10,6 +10,7 @@ from geobis.geometry.hyperbolic import Lorentz, Poincare
 from geobis.geometry.isospectral import Isospectral
 from geobis.geometry.orthogonal import Grassmann, Orthogonal
 from geobis.geometry.rotation import Rotation
+from geobis.geometry.simplex import Simplex
 from geobis.geometry.spd import SPD
 from geobis.geometry.sphere import Sphere
 
@@ -24,6 +25,7 @@ GEOMETRIES: dict[str, type[Geometry]] = {
     "spd": SPD,
     "fixed-rank": FixedRank,
     "fixed-norm": FixedNorm,
+    "simplex": Simplex,
 }
 
 

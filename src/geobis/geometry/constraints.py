@@ -167,7 +167,8 @@ def constraint_error(
     `"lorentz"` it is the largest |⟨x, x⟩ + 1| / x₀², and for `"poincare"` the largest ‖x‖² that is
     not below 1. A reflection adds 2 for `"rotation"`. For `"spd"` it is the asymmetry over the
     largest entry, or 1 if the matrix is not safely positive definite. For `"fixed-rank"` it is the
-    first surplus singular value over the largest. For the other manifolds it is 0.
+    first surplus singular value over the largest. For `"simplex"` it is the most by which a row's
+    sum misses 1, or an entry is negative. For the other manifolds it is 0.
 
     It measures the matrix, not the layer. A convolution with orthonormal filters can stretch its
     input by as much as its kernel's size, unless the stride equals that size.

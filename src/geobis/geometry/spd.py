@@ -1,4 +1,4 @@
-"""Symmetric positive-definite matrices, with the affine-invariant metric tr(X⁻¹UX⁻¹V)."""
+"""Symmetric or Hermitian positive-definite matrices, with the affine-invariant metric tr(X⁻¹UX⁻¹V)."""
 
 import math
 
@@ -19,12 +19,12 @@ ASYMMETRY = 1e-4
 
 
 def symmetric(matrices: Tensor) -> Tensor:
-    """The symmetric part."""
-    return matrices / 2 + matrices.mT / 2
+    """The symmetric, or Hermitian, part."""
+    return matrices / 2 + matrices.mH / 2
 
 
 def _diagonal(matrices: Tensor) -> Tensor:
-    return matrices.diagonal(0, -2, -1)[..., None, :]
+    return matrices.real.diagonal(0, -2, -1)[..., None, :]
 
 
 def _largest(matrices: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ def _errors(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     wide = wide / (scales := _largest(wide)).masked_fill(scales == 0, 1)
     # The boundary is infinitely far away, so the error jumps there.
     outside = _falls_below(symmetric(wide), _floors(wide, dtype) / 4)
-    return (wide - wide.mT).abs().amax((-2, -1), keepdim=True).maximum(outside.to(wide.dtype))
+    return (wide - wide.mH).abs().amax((-2, -1), keepdim=True).maximum(outside.to(scales.dtype))
 
 
 def is_unsound(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -64,14 +64,16 @@ class SPD(Unsplit):
     """The gradient is X·sym(G)·X, and steps follow geodesics."""
 
     retractions = ("exp",)
-    dtypes = (torch.float32, torch.float64)
+    dtypes = (torch.float32, torch.float64, torch.complex64, torch.complex128)
 
     def advice(self, dtype: torch.dtype) -> str:
         return (
-            "It must be symmetric, with no eigenvalue that rounding could hide. A covariance of "
+            "It must be symmetric, and positive definite by more than its rounding. A covariance of "
             "channels that sum to zero, or of too few samples, is singular: drop a channel, or add "
             "a small multiple of the identity."
-        ) + " For a condition number above 1e5, compute it in float64." * (dtype != torch.float64)
+        ) + " For a condition number above 1e5, compute it in float64." * (
+            dtype.to_real() != torch.float64
+        )
 
     def passes(self, layout: Layout) -> list[Layout]:
         if layout.rows != layout.columns:
@@ -89,12 +91,12 @@ class SPD(Unsplit):
             values, vectors = torch.linalg.eigh(wide)
             floors = values.abs().amax(1, keepdim=True) * _margin(wide.shape[-1], matrices.dtype)
             lacking = (floors.clamp(min=torch.finfo(matrices.dtype).tiny) - values).clamp(min=0)
-            return symmetric(wide + vectors * lacking[:, None] @ vectors.mT)
+            return symmetric(wide + vectors * lacking[:, None] @ vectors.mH)
 
         return decomposed(raised, symmetric(widen(matrices))).to(matrices.dtype)
 
     def error(self, matrices: Tensor) -> Tensor:
-        return _errors(matrices, matrices.dtype).max().to(matrices.dtype)
+        return _errors(matrices, matrices.dtype).max().to(matrices.dtype.to_real())
 
     def frame(self, point: Tensor) -> Frame:
         return _CholeskyFrame(point)
@@ -110,15 +112,19 @@ class _CholeskyFrame(Frame):
 
     def coordinates(self, gradient: Tensor) -> Tensor:
         # The skew part is normal, and goes first so that its rounding is not magnified.
-        return symmetric(self.factor.mT @ symmetric(gradient * self.unit) @ self.factor)
+        return symmetric(self.factor.mH @ symmetric(gradient * self.unit) @ self.factor)
 
     def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
         point, factor, limits = self.point / self.unit, self.factor, torch.finfo(self.point.dtype)
         # The largest row sum bounds every eigenvalue.
         reach = tangent.abs().sum(2, keepdim=True).amax(1, keepdim=True)
         step = tangent * -(LONGEST_STEP / reach).clamp_(max=step_sizes).nan_to_num_()
-        moved = symmetric(torch.baddbmm(point, factor @ _expm1(step), factor.mT))
+        moved = symmetric(torch.baddbmm(point, factor @ _expm1(step), factor.mH))
         floors = _floors(point, point.dtype).maximum(_floors(moved, point.dtype))
+        # Channels that share a unit go on sharing it, which bounds the condition number.
+        margin = _margin(point.shape[-1], point.dtype)
+        alike = _diagonal(point).amin(-1, keepdim=True) > margin * _largest(point) / 8
+        floors = floors.amax(-1, keepdim=True).where(alike, floors)
         if (short := _falls_below(moved, floors / 2)).any():
             moved.addcmul_(floors * short, identity_like(point))
         # Only the ends of the type's own range stop it.

@@ -18,7 +18,9 @@ class _Slope(Matrices):
 
     def __init__(self, frame: Frame, gradient: Tensor) -> None:
         # A finite gradient may still overflow in the frame of a huge matrix.
-        slope = frame.coordinates(gradient).nan_to_num_().clamp_(-LARGEST_SLOPE, LARGEST_SLOPE)
+        slope = frame.coordinates(gradient)
+        numbers = torch.view_as_real(slope) if slope.is_complex() else slope
+        numbers.nan_to_num_().clamp_(-LARGEST_SLOPE, LARGEST_SLOPE)
         super().__init__([slope.contiguous()], slope.shape)
         self.frame = frame
 
@@ -40,7 +42,7 @@ class Unsplit(Geometry):
 
     def _sizes(self, tangent: Tensor) -> Tensor:
         sizes = frobenius_norms(tangent)[:, 0] / math.sqrt(self.dimension(*tangent.shape[1:]))
-        return sizes.to(tangent.dtype)
+        return sizes.to(tangent.dtype.to_real())
 
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
         return self._sizes(self.frame(points.tensor).tangent(vectors.tensor))
@@ -66,7 +68,7 @@ class Whole(Blocks):
         )
 
     def norms(self) -> Tensor:
-        return (frobenius_norms(self.followed) / self._scales)[:, 0].to(self.like.dtype)
+        return (frobenius_norms(self.followed) / self._scales)[:, 0].to(self.like.dtype.to_real())
 
     def move_all(self, step_size: float) -> None:
         self._descend(torch.full_like(self._scales, step_size))

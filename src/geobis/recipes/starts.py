@@ -39,6 +39,8 @@ def _loss(
     largest = matrices.abs().amax((1, 2), keepdim=True)
     if manifold == "poincare":
         return "rows outside the ball land on its rim, and hardly move. Start them near the origin"
+    if manifold == "simplex":
+        return "entries that land on zero hardly move. Start each row from a softmax"
     if manifold == "spd":
         advice = SPD().advice(parameter.dtype).rstrip(".")
         return f"its least eigenvalues are raised, and hardly move there. {advice}"

@@ -48,8 +48,8 @@ class LBFGS(torch.optim.Optimizer):
     Attributes:
         result: After a step, its final `loss` and largest `gradient` coordinate, its `iterations`
             and `evaluations`, and its `reason`. That is the name of the argument that ended it, or
-            `"stalled"` if no lower loss could be found: at float32's rounding, or at a kink. After a
-            step that raised, it is None.
+            `"stalled"` if no lower loss could be found: at float32's rounding, or at a kink. After
+            a step that raised, it is None.
 
     Examples:
         >>> matrix, start = torch.diag(torch.arange(4.0)), torch.full((4,), 0.5)

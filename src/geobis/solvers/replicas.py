@@ -9,7 +9,7 @@ from torch import Tensor, distributed, nn
 
 
 class Replicas:
-    """The processes that average these parameters' gradients. Others may be solving other things."""
+    """The processes that average these parameters' gradients. Others may have other work."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters, self._groups = set(parameters), list[Any]()

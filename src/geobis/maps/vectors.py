@@ -1,37 +1,18 @@
-"""Distances and maps at curvature ±1 and of positive-definite matrices, free of cancellation.
-
-Each is a smooth function of squared lengths, so that its derivatives are right where points meet.
-"""
-
-from typing import Protocol
+"""Geodesics of vectors: at curvature ±1, and on the simplex. No formula cancels."""
 
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
+from geobis.geometry.constraints import tolerance_of
 from geobis.geometry.factors import dot
 from geobis.geometry.refusals import refuse
-from geobis.geometry.smooth import cosine, log_of_square, ratio
-from geobis.geometry.spd import SPD, is_unsound, symmetric
+from geobis.geometry.simplex import Simplex, row_errors
+from geobis.maps.base import Geodesics
+from geobis.maps.smooth import cosine, ratio, root
 
 # A point that rounding has carried this far past the rim counts as on it.
 RIM = 1e-5
-
-
-class Geodesics(Protocol):
-    """Points and tangents lie along the last axis, or for matrices the last two."""
-
-    def check(self, name: str, points: Tensor, dtype: torch.dtype) -> None:
-        """Refuse what stands for no point. It was rounded to this type."""
-
-    def check_path(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
-        """Refuse points that have no one shortest path."""
-
-    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor: ...
-
-    def expmap(self, x: Tensor, u: Tensor) -> Tensor: ...
-
-    def logmap(self, x: Tensor, y: Tensor) -> Tensor: ...
 
 
 def _unit(vectors: Tensor) -> Tensor:
@@ -83,6 +64,19 @@ class OnSphere(Geodesics):
         far = angles * _unit(across.masked_fill(~obtuse, 1))
         return torch.where(obtuse, far, across * (1 + tangents) * ratio(torch.atan, tangents))
 
+    def coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        # Those of the reflection that takes x to the further end of the first axis.
+        x = _unit(x)
+        pole = torch.where(x[..., :1] < 0, -1, 1)
+        return u[..., 1:] - x[..., 1:] * u[..., :1] / (x[..., :1] + pole)
+
+    def centre(self, points: Tensor, weights: Tensor) -> Tensor:
+        total = super().centre(_unit(points), weights)
+        refuse(
+            vector_norm(total, dim=-1) < 1e-7, "points balance each other, and have no one mean."
+        )
+        return _unit(total)
+
 
 def _squared_distance(squares: Tensor) -> Tensor:
     """In hyperbolic space, from sinh²(d/2)."""
@@ -116,6 +110,9 @@ class InBall(Geodesics):
         # Möbius addition, as a change of x.
         total, rest = x + shift, self._room(shift)
         return x + room * (shift + dot(shift, shift) * x) / (dot(total, total) + room * rest)
+
+    def coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        return 2 * u / self._room(x)
 
 
 def _time(space: Tensor) -> Tensor:
@@ -167,46 +164,51 @@ class OnHyperboloid(Geodesics):
         space = cosine(torch.sinh, squares) * here + ratio(torch.sinh, squares) * velocity
         return torch.cat([_time(space), space], -1)
 
+    def coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        # The origin's frame, carried along the geodesic.
+        here, velocity = x[..., 1:], u[..., 1:]
+        return velocity - here * dot(here / _time(here), velocity) / (1 + _time(here))
 
-def _factor(matrices: Tensor) -> Tensor:
-    return torch.linalg.cholesky_ex(symmetric(matrices)).L
+    def centre(self, points: Tensor, weights: Tensor) -> Tensor:
+        # Klein's model is convex, and averages far points without being drawn to them.
+        space = points[..., 1:]
+        inside = super().centre(space / _time(space), weights)
+        space = inside * (1 - dot(inside, inside)).clamp(min=1e-14).rsqrt()
+        return torch.cat([_time(space), space], -1)
 
 
-def _under(factor: Tensor, matrices: Tensor) -> Tensor:
-    return torch.linalg.solve_triangular(factor, matrices, upper=False)
+class OnSimplex(Geodesics):
+    """Twice the roots of its entries lie on a sphere, whose metric is Fisher's."""
 
+    _sphere = OnSphere()
 
-class OnCone(Geodesics):
     def check(self, name: str, points: Tensor, dtype: torch.dtype) -> None:
-        message = f"{name} is not positive definite. {SPD().advice(dtype)}"
-        refuse(is_unsound(points.detach(), dtype), message)
+        off = ~(row_errors(points) <= tolerance_of(dtype))
+        refuse(off, f"{name} is no probability vector. {Simplex().advice(dtype)}")
 
-    def _logarithm(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """X's factor L, and log(L⁻¹YL⁻ᵀ), from a root that is exactly I where Y is X."""
-        factor, other = _factor(x), _factor(y)
-        identity = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device)
-        near = identity + _under(factor, other - factor)
-        # Adding I would round a far smaller Y away.
-        shrunk = near.diagonal(0, -2, -1).amin(-1)[..., None, None] < 0.5
-        return factor, log_of_square(torch.where(shrunk, _under(factor, other), near))
+    def _roots(self, x: Tensor) -> Tensor:
+        return _unit(root(x.clamp(min=0)))
+
+    def _on_sphere(self, x: Tensor, u: Tensor) -> tuple[Tensor, Tensor]:
+        roots = self._roots(x)
+        return roots, u / (2 * roots.masked_fill(roots == 0, 1))
 
     def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        return self._logarithm(x, y)[1].square().sum((-2, -1))
+        return 4 * self._sphere.squared_distance(self._roots(x), self._roots(y))
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
-        factor = _factor(x)
-        coordinates = symmetric(_under(factor, _under(factor, u).mT))
-        root = factor @ torch.linalg.matrix_exp(coordinates.contiguous() / 2)
-        return symmetric(root @ root.mT)
+        return self._sphere.expmap(*self._on_sphere(x, u)).square()
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        factor, logarithm = self._logarithm(x, y)
-        return symmetric(factor @ logarithm @ factor.mT)
+        roots, others = self._roots(x), self._roots(y)
+        return 2 * roots * self._sphere.logmap(roots, others)
 
+    def check_path(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
+        refuse(
+            (x <= 0) & (y > 0),
+            "x has an entry of zero where y has not, and no tangent leaves the simplex's boundary. "
+            "Mix x with a little of the uniform vector.",
+        )
 
-GEODESICS: dict[str, Geodesics] = {
-    "sphere": OnSphere(),
-    "lorentz": OnHyperboloid(),
-    "poincare": InBall(),
-    "spd": OnCone(),
-}
+    def coordinates(self, x: Tensor, u: Tensor) -> Tensor:
+        return 2 * self._sphere.coordinates(*self._on_sphere(x, u))

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from itertools import permutations
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from geobis.geometry.refusals import anywhere
-from geobis.geometry.spd import symmetric
+from geobis.geometry.refusals import anywhere, is_recording
+from geobis.kernels.rotations import identity_like
 
 # Below this square, three terms of a series are exact in float64.
 SMALL = 1e-5
@@ -24,6 +25,8 @@ SERIES: dict[Callable[..., Tensor], tuple[float, float]] = {
 LEAST_ROOT = 1e-25
 # Of the trapezoidal rule in log s, which ends this far below and above the eigenvalues' logarithms.
 NODES, BELOW, ABOVE = 160, 36, 18
+# Up to this condition number, the quicker decomposition of a square keeps twelve digits.
+WELL_CONDITIONED = 1e4
 
 
 def ratio(function: Callable[..., Tensor], squares: Tensor) -> Tensor:
@@ -38,7 +41,8 @@ def cosine(sine: Callable[..., Tensor], squares: Tensor) -> Tensor:
     return 1 + 3 * SERIES[sine][0] * squares * ratio(sine, squares / 4).square()
 
 
-def _under_transformed_derivative() -> bool:
+def under_transformed_derivative() -> bool:
+    """Whether `torch.func` is taking a derivative."""
     levels = torch._C._functorch.get_interpreter_stack() or ()
     return any(level.key().name in ("Grad", "Jvp") for level in levels)
 
@@ -48,7 +52,7 @@ def root(squares: Tensor) -> Tensor:
     zero = squares == 0
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return squares.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-    if _under_transformed_derivative():
+    if under_transformed_derivative():
         # There is no graph to ask, but 2d / 2d is right for any d that is not quite zero.
         return torch.where(zero, squares + LEAST_ROOT**2, squares).sqrt()
     return _Root.apply(squares)
@@ -85,9 +89,30 @@ class _Root(torch.autograd.Function):
 
 
 def log_of_square(factor: Tensor) -> Tensor:
-    """log(AAᵀ), to the precision of A's own singular values."""
-    vectors, values, _ = torch.linalg.svd(factor.detach())
-    return _Logarithm.apply(factor @ factor.mT, vectors, 2 * values.log()[..., None, :])
+    """log(AAᴴ), to the precision of A's own singular values."""
+    square = factor @ factor.mH
+    values, vectors = torch.linalg.eigh(square.detach().nan_to_num())
+    logarithms = values.log()
+    if is_recording() or anywhere(~(values[..., -1] < WELL_CONDITIONED * values[..., 0])):
+        vectors, values, _ = torch.linalg.svd(factor.detach())
+        logarithms = 2 * values.log()
+    return _Logarithm.apply(square, vectors, logarithms[..., None, :])
+
+
+def polar(matrices: Tensor) -> Tensor:
+    """The nearest orthogonal matrices to invertible ones."""
+    near = torch.linalg.matrix_exp(log_of_square(matrices).contiguous() / -2) @ matrices
+    # The exponential's rounding grows with the condition number.
+    return 1.5 * near - 0.5 * near @ near.mH @ near
+
+
+def arctangent(matrices: Tensor) -> Tensor:
+    """With each singular value t ≤ 1 turned into its arctangent, ∫₀¹ t / (1 + s²t²) ds."""
+    gram, total = matrices.mT @ matrices, 0
+    for node, weight in zip(*np.polynomial.legendre.leggauss(12), strict=True):
+        shifted = identity_like(gram) + float(node + 1) ** 2 / 4 * gram
+        total = total + float(weight) / 2 * torch.linalg.inv_ex(shifted).inverse
+    return matrices @ total
 
 
 class _Logarithm(torch.autograd.Function):
@@ -101,14 +126,14 @@ class _Logarithm(torch.autograd.Function):
 
     @staticmethod
     def forward(matrix: Tensor, vectors: Tensor, logarithms: Tensor, *directions: Tensor) -> Tensor:
-        turned = [vectors.mT @ symmetric(each) @ vectors for each in directions]
+        turned = [vectors.mH @ each @ vectors for each in directions]
         if not turned:
-            return vectors * logarithms @ vectors.mT
+            return vectors * logarithms @ vectors.mH
         if len(turned) > 1:
-            return vectors @ _by_resolvents(logarithms, turned) @ vectors.mT
+            return vectors @ _by_resolvents(logarithms, turned) @ vectors.mH
         # The divided differences of the logarithm are the reciprocals of these.
         middles, gaps = (logarithms.mT + logarithms) / 2, (logarithms.mT - logarithms) / 2
-        return vectors @ (turned[0] / middles.exp() / ratio(torch.sinh, gaps**2)) @ vectors.mT
+        return vectors @ (turned[0] / middles.exp() / ratio(torch.sinh, gaps**2)) @ vectors.mH
 
     @staticmethod
     def setup_context(context: Any, inputs: Any, output: Tensor) -> None:
@@ -123,8 +148,8 @@ class _Logarithm(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        needed = enumerate(context.needs_input_grad)
-        return tuple(_Logarithm._along(context, at, slope) if need else None for at, need in needed)
+        needed, along = enumerate(context.needs_input_grad), _Logarithm._along
+        return tuple(along(context, at, slope.mH).mH if need else None for at, need in needed)
 
     @staticmethod
     def jvp(context: Any, *changes: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Distances, geodesics and means: the differentiable geometry that a loss may use."""

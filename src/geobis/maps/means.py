@@ -1,0 +1,60 @@
+"""The Fréchet mean, by gradient descent with the steps of Barzilai and Borwein."""
+
+import torch
+from torch import Tensor
+
+from geobis.geometry.factors import dot
+from geobis.geometry.refusals import anywhere
+from geobis.maps.base import Geodesics
+from geobis.maps.smooth import under_transformed_derivative
+
+MOST_ITERATIONS, LONGEST_STEP, LARGEST_RATE = 500, 2.0, 10.0
+# It stops at this length of the gradient, or at the larger one if rounding allows no less.
+TOLERANCES = {torch.float32: 1e-8, torch.float64: 1e-10}
+FOR_DERIVATIVES, STALLED = 1e-13, 1e-5
+NUDGE, PATIENCE = 0.03, 5
+
+
+def _nudged(space: Geodesics, point: Tensor, axes: tuple[None, ...]) -> Tensor:
+    count = torch.arange(
+        point.shape[-len(axes) :].numel(), dtype=torch.float64, device=point.device
+    )
+    noise = (count + 1).square().sin().view(point.shape[-len(axes) :]).to(point.dtype)
+    noise = noise * (1 + 1j) if point.is_complex() else noise
+    lengths = space.coordinates(point, noise).norm(dim=-1)
+    return space.expmap(point, noise * (NUDGE / lengths.masked_fill(lengths == 0, 1))[(..., *axes)])
+
+
+def frechet_mean(
+    space: Geodesics, points: Tensor, weights: Tensor, count: int, dtype: torch.dtype
+) -> Tensor:
+    """Along the first axis, of points of `count` axes. The weights have as many, and sum to 1.
+
+    Derivatives pass through the iterations. They converge as the start is forgotten, so for them
+    the start is first moved in every direction.
+    """
+    mean, axes = space.centre(points.detach(), weights.detach()), (None,) * count
+    tolerance = TOLERANCES.get(dtype.to_real(), 1e-6)
+    wanted = torch.is_grad_enabled() and any(
+        torch.func.debug_unwrap(each).requires_grad for each in (points, weights)
+    )
+    if wanted or under_transformed_derivative() or torch.autograd.forward_ad._current_level >= 0:
+        mean, tolerance = _nudged(space, mean, axes), FOR_DERIVATIVES
+    last, rate, least, idle = None, torch.tensor(1.0), torch.tensor(torch.inf), torch.tensor(0)
+    for _ in range(MOST_ITERATIONS):
+        pull = (space.logmap(mean, points) * weights).sum(0)
+        slope = space.coordinates(mean.detach(), pull.detach())
+        length = slope.norm(dim=-1)
+        idle, least = (idle + 1) * ~(length < least), least.minimum(length)
+        going = (length > tolerance) & ((idle < PATIENCE) | (length > STALLED))
+        if not anywhere(going):
+            return space.represent(mean, points)
+        if last is not None:
+            secant = (dot(last, last) / dot(last, last - slope))[..., 0] * rate
+            rate = secant.where(secant > 0, 1.0).clamp(max=LARGEST_RATE)
+        last, rate = slope, rate.minimum(LONGEST_STEP / length) * going
+        mean = space.expmap(mean, pull * rate[(..., *axes)])
+    raise ValueError(
+        "points are spread too widely for their mean to be found, and may have no one mean. "
+        "Average a closer set."
+    )
