@@ -1,4 +1,4 @@
-"""Symmetric or Hermitian positive-definite matrices, with the affine-invariant metric tr(X⁻¹UX⁻¹V)."""
+"""Positive-definite matrices, real or complex, with the affine-invariant metric tr(X⁻¹UX⁻¹V)."""
 
 import math
 
@@ -68,9 +68,9 @@ class SPD(Unsplit):
 
     def advice(self, dtype: torch.dtype) -> str:
         return (
-            "It must be symmetric, and positive definite by more than its rounding. A covariance of "
-            "channels that sum to zero, or of too few samples, is singular: drop a channel, or add "
-            "a small multiple of the identity."
+            "It must be symmetric, and positive definite by more than its rounding. A covariance "
+            "of channels that sum to zero, or of too few samples, is singular: drop a channel, or "
+            "add a small multiple of the identity."
         ) + " For a condition number above 1e5, compute it in float64." * (
             dtype.to_real() != torch.float64
         )

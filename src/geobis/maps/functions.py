@@ -132,15 +132,15 @@ def distance(
     """The length of the shortest path from `x` to `y`. Its gradient is zero where they meet.
 
     Like `expmap` and `logmap`, it has derivatives of higher orders too, broadcasts, and computes in
-    float64. What stands for no point, such as a singular covariance, is a `ValueError`. Only a point
-    outside the Poincaré ball gives NaN.
+    float64. What stands for no point, such as a singular covariance, is a `ValueError`. Only a
+    point outside the Poincaré ball gives NaN.
 
     Args:
         x: Points: vectors along `dim`, or matrices in the last two axes.
         y: Other points.
         manifold: For vectors `"sphere"`, `"poincare"`, `"lorentz"` or `"simplex"`. For matrices
-            `"spd"`, which may be Hermitian, `"rotation"` or `"grassmann"`. Two rotations that differ
-            by the angle θ in one plane are √2·θ apart.
+            `"spd"`, which may be Hermitian, `"rotation"` or `"grassmann"`. Two rotations that
+            differ by the angle θ in one plane are √2·θ apart.
         curvature: A positive c, for a hyperbolic space of curvature −c. By default 1. A tensor
             gets its gradient.
         radius: That of a sphere, or of the matrices' columns. By default 1.

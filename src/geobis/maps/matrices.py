@@ -33,7 +33,8 @@ def _whitened(factor: Tensor, u: Tensor) -> Tensor:
 
 def _upper(matrices: Tensor, offset: int) -> Tensor:
     """The entries from this diagonal on, row by row. One off the main diagonal stands for two."""
-    rows, columns = torch.triu_indices(*matrices.shape[-2:], offset, device=matrices.device)
+    size = matrices.shape[-1]
+    rows, columns = torch.triu_indices(size, size, offset, device=matrices.device)
     entries = matrices[..., rows, columns]
     return entries.where(rows == columns, entries * math.sqrt(2))
 

@@ -161,7 +161,7 @@ class _Logarithm(torch.autograd.Function):
 def _by_resolvents(logarithms: Tensor, directions: list[Tensor]) -> Tensor:
     """The sum over all orders of ±∫ R·E₁·R·E₂ ⋯ R ds, for R = (Λ + s)⁻¹ and s > 0."""
     first = logarithms.amin(-1, keepdim=True) - BELOW
-    spacing, total = (logarithms.amax(-1, keepdim=True) + ABOVE - first) / NODES, 0
+    spacing, total = (logarithms.amax(-1, keepdim=True) + ABOVE - first) / NODES, directions[0] * 0
     for node in range(NODES):
         shift = (first + node * spacing).exp()
         resolvent = 1 / (logarithms.exp() + shift)
