@@ -1,4 +1,4 @@
-"""Rerun benchmarks, and write their tables and plots into docs/performance.md."""
+"""Rerun benchmarks, and write their tables and plots into the manual."""
 
 import argparse
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks import (
     convergence,
     convolutions,
+    covariances,
     defaults,
     designs,
     drift,
@@ -14,10 +15,12 @@ from benchmarks import (
     manifolds,
     mnist,
     models,
+    records,
     sharded,
     solvers,
     steps,
     transformer,
+    wordnet,
 )
 
 BENCHMARKS = {
@@ -45,6 +48,9 @@ BY_NAME = {
     "sharded": sharded.main,
     "finetune": finetune.main,
     "finetune-steps": finetune_steps.main,
+    "records": records.main,
+    "wordnet": wordnet.main,
+    "covariances": covariances.main,
     "gpu": steps.on_gpu,
 }
 

@@ -11,8 +11,10 @@ from examples import (
     independent_components,
     language_model,
     lipschitz_classifier,
+    max_cut,
     orthogonal_rnn,
     pca,
+    pose_graph,
     quantisation_rotation,
 )
 
@@ -50,6 +52,24 @@ def test_the_learned_rotation_beats_none_and_a_random_one():
 def test_the_photographs_are_untangled():
     mixed, unmixed, _, reason = independent_components.main().values()
     assert (mixed < 0.9, unmixed > 0.99, reason) == (True, True, "tolerance_grad")
+
+
+def test_the_dual_bound_meets_the_relaxation_of_a_five_cycle(tmp_path):
+    # Its value is 5(1 + cos(π/5))/2, and its best cut 4.
+    lines = ["5", "1", "5", "1 1 1 1 1"]
+    for i in range(1, 6):
+        low, high = sorted((i, i % 5 + 1))
+        lines += f"0 1 {i} {i} 0.5", f"0 1 {low} {high} -0.25", f"{i} 1 {i} {i} 1"
+    (path := tmp_path / "cycle.dat-s").write_text("\r\n".join(lines), "utf-8-sig")
+    value = 2.5 * (1 + math.cos(math.pi / 5))
+    assert list(max_cut.main(path).values()) == pytest.approx([4, value, value], abs=1e-4)
+
+
+def test_a_preconditioned_pose_graph_ends_as_the_plain_one_but_far_sooner():
+    quick, plain = (pose_graph.solve(pose_graph.random_walk(60), each) for each in (True, False))
+    assert quick["end"] == pytest.approx(plain["end"], rel=1e-5)
+    assert quick["end"] < quick["start"]
+    assert quick["evaluations"] < plain["evaluations"] / 5
 
 
 def test_the_tree_fits_hyperbolic_space_better():

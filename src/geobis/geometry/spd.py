@@ -20,7 +20,7 @@ ASYMMETRY = 1e-4
 
 def symmetric(matrices: Tensor) -> Tensor:
     """The symmetric, or Hermitian, part."""
-    return matrices / 2 + matrices.mH / 2
+    return torch.add(matrices / 2, matrices.mH, alpha=0.5)
 
 
 def _diagonal(matrices: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ class Geodesics(ABC):
         """Refuse points that have no one shortest path."""
 
     @abstractmethod
-    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor: ...
+    def distance(self, x: Tensor, y: Tensor) -> Tensor: ...
 
     @abstractmethod
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
@@ -32,6 +32,11 @@ class Geodesics(ABC):
     @abstractmethod
     def coordinates(self, x: Tensor, u: Tensor) -> Tensor:
         """Real numbers along the last axis, whose length is the tangent's."""
+
+    def pull(self, x: Tensor, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """A tangent at x towards the points' mean, and its coordinates in any orthonormal frame."""
+        total = (self.logmap(x, points) * weights).sum(0)
+        return total, self.coordinates(x.detach(), total.detach())
 
     def centre(self, points: Tensor, weights: Tensor) -> Tensor:
         """A point near their mean along the first axis. The weights have as many axes."""

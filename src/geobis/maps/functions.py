@@ -14,7 +14,6 @@ from geobis.kernels.operands import widen
 from geobis.maps.base import Geodesics
 from geobis.maps.matrices import OnCone, OnRotations, OnSubspaces
 from geobis.maps.means import frechet_mean
-from geobis.maps.smooth import root
 from geobis.maps.vectors import InBall, OnHyperboloid, OnSimplex, OnSphere
 
 SPACES: dict[str, Geodesics] = {
@@ -86,7 +85,9 @@ def _prepared(
         raise ValueError(f"dim={dim!r} is for vectors, and not for matrices. Leave it out.")
     axes = 1 if geometry.rowwise else 2
     aligned, dim = _aligned(given, manifold, dim, axes)
-    aligned = [widen(each.to(dtype)) / radius for each in aligned]
+    aligned = [widen(each.to(dtype)) for each in aligned]
+    if isinstance(radius, Tensor) or radius != 1:
+        aligned = [each / radius for each in aligned]
     if dtype.is_complex and axes == 1:
         aligned = [torch.cat([each.real, each.imag], -1) for each in aligned]
     for (name, tensor), points in zip(given.items(), aligned, strict=True):
@@ -151,7 +152,7 @@ def distance(
         tensor([1.0986, 2.9444])
     """
     form, pair = _prepared({"x": x, "y": y}, manifold, dim, curvature=curvature, radius=radius)
-    return (root(form.space.squared_distance(*pair)) * form.radius).to(form.dtype.to_real())
+    return (form.space.distance(*pair) * form.radius).to(form.dtype.to_real())
 
 
 def expmap(

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -13,10 +14,11 @@ from geobis.geometry.refusals import anywhere, is_recording, refuse
 from geobis.geometry.spd import SPD, is_unsound, symmetric
 from geobis.kernels.rotations import identity_like
 from geobis.maps.base import Geodesics
-from geobis.maps.smooth import arctangent, log_of_square, polar
+from geobis.maps.smooth import arctangent, log_of_square, log_with_spectrum, polar, ratio, root
 
 # With a cosine below this, the direction of a path is lost in float64.
 LEAST_COSINE = 1e-7
+NEWTON_ITERATIONS = 3
 
 
 def _factor(matrices: Tensor) -> Tensor:
@@ -53,9 +55,9 @@ class OnCone(Geodesics):
         shrunk = near.real.diagonal(0, -2, -1).amin(-1)[..., None, None] < 0.5
         return factor, log_of_square(torch.where(shrunk, _under(factor, other), near))
 
-    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
         logarithm = self._logarithm(x, y)[1].flatten(-2)
-        return dot(logarithm, logarithm)[..., 0]
+        return root(dot(logarithm, logarithm))[..., 0]
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         factor = _factor(x)
@@ -73,6 +75,36 @@ class OnCone(Geodesics):
         whitened = turn @ _whitened(factor, u) @ turn.mH
         imaginary = [_upper(whitened.imag, 1)] if x.is_complex() else []
         return torch.cat([_upper(whitened.real, 0), *imaginary], -1)
+
+    def pull(self, x: Tensor, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        factor = _factor(x)
+        roots = _under(factor, identity_like(x)) @ _factor(points)
+        logarithms, vectors, values = log_with_spectrum(roots)
+        # A product with the Hessian costs a tenth of the decomposition, so take Newton's step.
+        halves = ((values.mT - values) / 2).square()
+        stiffness = weights.detach() / ratio(torch.tanh, halves)
+
+        def hessian(tangent: Tensor) -> Tensor:
+            return (vectors @ (vectors.mH @ tangent @ vectors * stiffness) @ vectors.mH).sum(0)
+
+        step = _conjugate_gradients(hessian, (logarithms * weights).sum(0))
+        return symmetric(factor @ step @ factor.mH), step.detach().flatten(-2)
+
+
+def _conjugate_gradients(product: Callable[[Tensor], Tensor], residual: Tensor) -> Tensor:
+    """A few iterations. Their weights are constants, so the result is linear in the residual."""
+
+    def inner(left: Tensor, right: Tensor) -> Tensor:
+        total = dot(left.detach().flatten(-2), right.detach().flatten(-2))[..., None]
+        return total.masked_fill(total == 0, 1)
+
+    solution, heading, squares = 0 * residual, residual, inner(residual, residual)
+    for _ in range(NEWTON_ITERATIONS):
+        length = squares / inner(heading, pushed := product(heading))
+        solution, residual = solution + length * heading, residual - length * pushed
+        last, squares = squares, inner(residual, residual)
+        heading = residual + squares / last * heading
+    return solution
 
 
 class _OfBases(Geodesics):
@@ -100,15 +132,15 @@ class _OfBases(Geodesics):
         cut = self._is_cut(x, y, max(LEAST_COSINE, 2 * torch.finfo(dtype).eps))
         refuse(cut, f"x and y {self.cut}, so no one path between them is shortest. Move one.")
 
-    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
         cut = self._is_cut(x, y)
         tangent = self.logmap(x, x.where(cut[..., None, None], y))
         squares = tangent.square().sum((-2, -1))
         if not (is_recording() or anywhere(cut)):
-            return squares
+            return root(squares)
         # The others get constants, whose derivatives cannot be NaN.
         far = (each.where(cut[..., None, None], each.detach()) for each in (x, y))
-        return self._angles(*far).square().sum(-1).where(cut, squares)
+        return root(self._angles(*far).square().sum(-1).where(cut, squares))
 
 
 class OnRotations(_OfBases):

@@ -42,8 +42,7 @@ def frechet_mean(
         mean, tolerance = _nudged(space, mean, axes), FOR_DERIVATIVES
     last, rate, least, idle = None, torch.tensor(1.0), torch.tensor(torch.inf), torch.tensor(0)
     for _ in range(MOST_ITERATIONS):
-        pull = (space.logmap(mean, points) * weights).sum(0)
-        slope = space.coordinates(mean.detach(), pull.detach())
+        pull, slope = space.pull(mean, points, weights)
         length = slope.norm(dim=-1)
         idle, least = (idle + 1) * ~(length < least), least.minimum(length)
         going = (length > tolerance) & ((idle < PATIENCE) | (length > STALLED))

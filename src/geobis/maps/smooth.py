@@ -90,13 +90,19 @@ class _Root(torch.autograd.Function):
 
 def log_of_square(factor: Tensor) -> Tensor:
     """log(AAᴴ), to the precision of A's own singular values."""
+    return log_with_spectrum(factor)[0]
+
+
+def log_with_spectrum(factor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The same, and as constants its eigenvectors, and its eigenvalues as a row."""
     square = factor @ factor.mH
     values, vectors = torch.linalg.eigh(square.detach().nan_to_num())
     logarithms = values.log()
     if is_recording() or anywhere(~(values[..., -1] < WELL_CONDITIONED * values[..., 0])):
         vectors, values, _ = torch.linalg.svd(factor.detach())
         logarithms = 2 * values.log()
-    return _Logarithm.apply(square, vectors, logarithms[..., None, :])
+    spectrum = vectors, logarithms[..., None, :]
+    return _Logarithm.apply(square, *spectrum), *spectrum
 
 
 def polar(matrices: Tensor) -> Tensor:

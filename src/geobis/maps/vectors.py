@@ -44,11 +44,9 @@ class OnSphere(Geodesics):
         tangents = apart / together.masked_fill(obtuse | (together == 0), 1)
         return obtuse, 2 * torch.atan2(*sides)[..., None], tangents
 
-    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
         obtuse, angles, tangents = self._angles(_unit(x), _unit(y))
-        return torch.where(obtuse, angles**2, 4 * tangents * ratio(torch.atan, tangents) ** 2)[
-            ..., 0
-        ]
+        return torch.where(obtuse, angles, 2 * root(tangents).atan())[..., 0]
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         x = _unit(x)
@@ -78,9 +76,9 @@ class OnSphere(Geodesics):
         return _unit(total)
 
 
-def _squared_distance(squares: Tensor) -> Tensor:
+def _distance(squares: Tensor) -> Tensor:
     """In hyperbolic space, from sinh²(d/2)."""
-    return (4 * squares * ratio(torch.asinh, squares) ** 2)[..., 0]
+    return 2 * root(squares[..., 0]).asinh()
 
 
 def _over_sinh(squares: Tensor) -> Tensor:
@@ -95,10 +93,10 @@ class InBall(Geodesics):
         return room.clamp(min=torch.finfo(x.dtype).eps).masked_fill(room < -RIM, torch.nan)
 
     def _squares(self, x: Tensor, y: Tensor) -> Tensor:
-        return dot(y - x, y - x) / (self._room(x) * self._room(y))
+        return dot(apart := y - x, apart) / (self._room(x) * self._room(y))
 
-    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        return _squared_distance(self._squares(x, y))
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return _distance(self._squares(x, y))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         squares = self._squares(x, y)
@@ -149,8 +147,8 @@ class OnHyperboloid(Geodesics):
         alike = excess / (1 + (1 + product.clamp(min=-2)) / (now * then))
         return torch.where(product > -1, alike, now * then - product - 1) / 2
 
-    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        return _squared_distance(self._squares(x[..., 1:], y[..., 1:]))
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return _distance(self._squares(x[..., 1:], y[..., 1:]))
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
         here, there = x[..., 1:], y[..., 1:]
@@ -193,8 +191,8 @@ class OnSimplex(Geodesics):
         roots = self._roots(x)
         return roots, u / (2 * roots.masked_fill(roots == 0, 1))
 
-    def squared_distance(self, x: Tensor, y: Tensor) -> Tensor:
-        return 4 * self._sphere.squared_distance(self._roots(x), self._roots(y))
+    def distance(self, x: Tensor, y: Tensor) -> Tensor:
+        return 2 * self._sphere.distance(self._roots(x), self._roots(y))
 
     def expmap(self, x: Tensor, u: Tensor) -> Tensor:
         return self._sphere.expmap(*self._on_sphere(x, u)).square()

@@ -33,6 +33,7 @@ class History:
 
     def __init__(self, state: dict[str, Any]) -> None:
         self.state, self.pairs, self.inverse = state, state["pairs"], state["inverse"]
+        self.size = len(self.inverse)
         self._take_views()
 
     @staticmethod
@@ -45,12 +46,13 @@ class History:
         return tensors | {"count": 0, "scale": 1.0}
 
     def __len__(self) -> int:
-        return min(self.state["count"], len(self.inverse))
+        return min(self.state["count"], self.size)
 
     def _take_views(self) -> None:
         # Slicing takes longer than a small problem's arithmetic.
-        self._steps, self._changes = self.pairs[:, : len(self)]
-        self._inverse = self.inverse[: len(self), : len(self)]
+        count = len(self)
+        self._steps, self._changes = self.pairs[0, :count], self.pairs[1, :count]
+        self._inverse = self.inverse[:count, :count]
         self._turned = self._steps.T, self._changes.T, self._inverse.T, self._inverse.diagonal()
 
     def clear(self) -> None:
@@ -60,13 +62,14 @@ class History:
         self._take_views()
 
     def _slot(self, back: int) -> int:
-        return (self.state["count"] - back) % len(self.inverse)
+        return (self.state["count"] - back) % self.size
 
     def conjugate_(self, step: Tensor, change: Tensor) -> None:
         """Make the pair as if the last search had been exact, which costs no evaluation."""
         if not len(self):
             return
-        last_step, last_change = self.pairs[:, slot := self._slot(1)]
+        slot = self._slot(1)
+        last_step, last_change = self._steps[slot], self._changes[slot]
         last, own = 1 / float(self.inverse[slot, slot]), float(step.dot(change))
         forward, backward = float(step.dot(last_change)) / last, float(change.dot(last_step)) / last
         gap, remainder = forward - backward, own - forward * backward * last
@@ -85,7 +88,7 @@ class History:
         slot, state = self._slot(0), self.state
         self.pairs[0, slot], self.pairs[1, slot] = step, change
         state.update(count=state["count"] + 1, scale=own / squares)
-        if state["count"] <= len(self.inverse):
+        if state["count"] <= self.size:
             self._take_views()
         # The oldest pair's column holds nothing but its diagonal.
         self._inverse[slot].zero_()
