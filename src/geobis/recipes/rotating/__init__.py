@@ -1,0 +1,1 @@
+"""Rotations that make a transformer easier to quantise."""
