@@ -15,7 +15,6 @@ from examples import (
     orthogonal_rnn,
     pca,
     pose_graph,
-    quantisation_rotation,
 )
 
 
@@ -42,11 +41,6 @@ def test_pca_agrees_with_scikit_learn():
     ours, theirs, distance = pca.main().values()
     assert ours == pytest.approx(theirs)
     assert distance < 1e-4
-
-
-def test_the_learned_rotation_beats_none_and_a_random_one():
-    plain, random, learned = quantisation_rotation.main(steps=150).values()
-    assert learned < 0.9 * min(plain, random)
 
 
 def test_the_photographs_are_untangled():

@@ -12,6 +12,8 @@ from geobis.recipes.costs import measure_costs
 from geobis.recipes.groups import param_groups
 from geobis.recipes.lora import lora_optimizer
 from geobis.recipes.muon import Muon
+from geobis.recipes.rotating.hadamard import hadamard
+from geobis.recipes.rotating.rotate import rotate_model
 from geobis.solvers.lbfgs import LBFGS
 
 # Stored pickles look for the optimizers under these names.
@@ -28,6 +30,7 @@ __all__ = [
     "constraint_error",
     "distance",
     "expmap",
+    "hadamard",
     "logmap",
     "lora_optimizer",
     "mean",
@@ -35,6 +38,7 @@ __all__ = [
     "nn",
     "param_groups",
     "project_",
+    "rotate_model",
     "sample",
     "water_fill",
 ]

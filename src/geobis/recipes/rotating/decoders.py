@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from geobis.kernels import working_type
 from geobis.kernels.matrices import is_wrapper
 from geobis.kernels.precision import full_precision
 
@@ -49,6 +50,8 @@ class Rotations(NamedTuple):
     stream: Tensor
     #: For each block and each head of values.
     values: Tensor
+    #: For some norms: what the columns that read it are multiplied by, and its scales divided by.
+    factors: dict[nn.Module, Tensor]
 
 
 def decoder_of(model: Any) -> Decoder:
@@ -84,12 +87,22 @@ def turned_heads(rows: Tensor, rotations: Tensor) -> Tensor:
 
 
 def _folds(decoder: Decoder, rotations: Rotations) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """Each module's parameter that changes, and its new value from the old. Norms come last."""
+    """Each module's parameter that changes, and its new value from the old. A norm follows its layers."""
     inner, stream = decoder.model.model, rotations.stream
 
-    def reads(scales: Tensor, heads: Tensor | None, weight: Tensor) -> Tensor:
-        weight = weight * scales.to(weight) @ stream.to(weight)
-        return weight if heads is None else turned_heads(weight.T, heads.to(weight)).T
+    def reads(norm: Any, heads: Tensor | None) -> Callable[[Tensor], Tensor]:
+        scales, factors = norm.weight.data, 1 / rescales(norm)(norm.weight.data)
+
+        def change(weight: Tensor) -> Tensor:
+            weight = weight * scales.to(weight) @ stream.to(weight) * factors.to(weight)
+            return weight if heads is None else turned_heads(weight.T, heads.to(weight)).T
+
+        return change
+
+    def rescales(norm: Any) -> Callable[[Tensor], Tensor]:
+        # As the norm's own type will hold them.
+        scales = 1 / rotations.factors.get(norm, torch.ones_like(norm.weight))
+        return lambda like: scales.to(norm.weight).to(like.device, working_type(like.dtype))
 
     def writes(heads: Tensor | None, weight: Tensor) -> Tensor:
         weight = weight if heads is None else turned_heads(weight, heads.to(weight))
@@ -98,15 +111,15 @@ def _folds(decoder: Decoder, rotations: Rotations) -> Iterator[tuple[Any, str, C
     def shifts(heads: Tensor, bias: Tensor) -> Tensor:
         return turned_heads(bias[None], heads.to(bias))[0]
 
-    yield decoder.model.lm_head, "weight", partial(reads, inner.norm.weight.data, None)
+    yield decoder.model.lm_head, "weight", reads(inner.norm, None)
     yield inner.embed_tokens, "weight", lambda table: table @ stream.to(table)
     yield inner.norm, "weight", torch.ones_like
     for block, heads in zip(decoder.blocks, rotations.values, strict=True):
         for norm, layers in (block.attention, block.mlp):
             for layer in layers:
                 own = heads if layer is block.values else None
-                yield layer, "weight", partial(reads, norm.weight.data, own)
-            yield norm, "weight", torch.ones_like
+                yield layer, "weight", reads(norm, own)
+            yield norm, "weight", rescales(norm)
         yield block.values, "bias", partial(shifts, heads)
         for layer, own in ((block.output, heads), (block.down, None)):
             yield layer, "weight", partial(writes, own)
@@ -115,7 +128,7 @@ def _folds(decoder: Decoder, rotations: Rotations) -> Iterator[tuple[Any, str, C
 
 def _folded(old: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
     with full_precision():
-        new = change(old.data.to(torch.promote_types(old.dtype, torch.float32)))
+        new = change(old.data.to(working_type(old.dtype)))
     return new.to(old.dtype).contiguous()
 
 

@@ -1,59 +1,118 @@
-"""What rounding costs the loss under a rotation. Each objective draws a fresh batch of its rows."""
+"""What rounding costs the loss under a rotation. Each call draws a fresh batch of rows."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from geobis.recipes.rotating.rounding import Format
+
 #: Rotates rows.
 Turn = Callable[[Tensor], Tensor]
 Objective = Callable[[Turn], Tensor]
-# The norm that stands in for the largest entry of a group.
-SMOOTH_POWER = 8
+ROWS = 512
 
 
-class Format(NamedTuple):
-    """Symmetric integers, with one scale for each group of neighbours, or else for each row."""
+class Draws:
+    """Random choices, which leave the global seed alone."""
 
-    bits: int
-    group_size: int | None = None
+    def __init__(self, seed: int) -> None:
+        self._generator = torch.Generator().manual_seed(seed)
 
-    @property
-    def largest(self) -> int:
-        return 2 ** (self.bits - 1) - 1
+    def places(self, sums: Tensor, count: int) -> Tensor:
+        """In proportion to the sizes that have these running sums."""
+        levels = torch.rand(count, generator=self._generator, device="cpu").to(sums) * sums[-1]
+        return torch.searchsorted(sums, levels).clamp_(max=len(sums) - 1)
 
-    def groups(self, rows: Tensor) -> Tensor:
-        size = min(self.group_size or rows.shape[-1], rows.shape[-1])
-        padded = torch.nn.functional.pad(rows, (0, rest)) if (rest := -rows.shape[-1] % size) else rows
-        return padded.unflatten(-1, (-1, size))
-
-    def rounded(self, rows: Tensor) -> Tensor:
-        groups = self.groups(rows)
-        steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / self.largest
-        return ((groups / steps).round() * steps).flatten(-2)[..., : rows.shape[-1]]
-
-    def noise(self, rows: Tensor) -> Tensor:
-        """For each group, a smooth stand-in for the variance of an entry's rounding error."""
-        return _SmoothPeak.apply(self.groups(rows)) / (12 * self.largest**2)
+    def among(self, length: int, count: int) -> list[int]:
+        return torch.randint(length, (count,), generator=self._generator, device="cpu").tolist()
 
 
-class _SmoothPeak(torch.autograd.Function):
-    """The square of a high norm. Autograd's powers would take longer than the rotation."""
+class Directions:
+    """Sampled rows, each as long as it matters. They are drawn by length, and given at size 1.
 
-    @staticmethod
-    def forward(context, groups: Tensor) -> Tensor:
-        peaks = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
-        unit = groups / peaks
-        odd, square = unit, unit * unit
-        for _ in range(SMOOTH_POWER.bit_length() - 2):
-            odd, square = odd * square, square.square_()
-        sums = (odd * unit).sum(-1, keepdim=True).clamp_(min=1)
-        roots = sums ** (2 / SMOOTH_POWER)
-        context.save_for_backward(odd, 2 * peaks * roots / sums)
-        return (peaks * peaks * roots)[..., 0]
+    By their squares, as Fisher's estimate has it, a few tokens would be learnt by heart.
+    """
 
-    @staticmethod
-    def backward(context, slope: Tensor) -> Tensor:
-        odd, factors = context.saved_tensors
-        return odd * (factors * slope[..., None])
+    def __init__(self, rows: Tensor, draws: Draws) -> None:
+        self._rows, self._draws = rows, draws
+        sizes = torch.cat([each.float().square().mean(1).sqrt() for each in rows.split(4096)])
+        self._sizes, self._sums = sizes.clamp(min=1e-30), sizes.cumsum(0)
+        #: Of an entry.
+        self.power = sizes.square().mean()
+
+    def draw(self, count: int = ROWS) -> Tensor:
+        places = self._draws.places(self._sums, count)
+        return self._rows[places].float().div_(self._sizes[places, None])
+
+
+def _powers(rows: Tensor) -> Tensor:
+    return rows.square().mean(0) + 1e-12
+
+
+def of_activations(inputs: Directions, form: Format, count: int) -> Objective:
+    """The rounding error of some inputs, over their size."""
+    return lambda turn: form.noise(turn(inputs.draw(count))).mean()
+
+
+class Reader:
+    """Layers whose inputs are rotated. A column's rounding error is multiplied by its input."""
+
+    def __init__(
+        self, weights: Sequence[Tensor], powers: Sequence[Tensor], scales: Any, inputs: Directions
+    ) -> None:
+        """`powers` are those of the outputs' gradients, and `scales` the norm's, or None."""
+        self._weights, self._scales, self._inputs = weights, scales, inputs
+        self._sums = torch.cat(list(powers)).cumsum(0)
+        # The inputs' own power: that of the samples, less what the weights made of the gradients.
+        scaled = (each.float() * (1 if scales is None else scales) for each in weights)
+        gain = torch.stack([p @ w.square().mean(1) for w, p in zip(scaled, powers, strict=True)])
+        self._power = inputs.power / gain.sum().clamp(min=1e-30)
+
+    def _rows(self, draws: Draws, count: int) -> Tensor:
+        places, parts = draws.places(self._sums, count), []
+        for weight in self._weights:
+            parts.append(weight[places[(places >= 0) & (places < len(weight))]].float())
+            places = places - len(weight)
+        return torch.cat(parts) * (1 if self._scales is None else self._scales.float())
+
+    def balance(self, turn: Turn, draws: Draws, count: int = ROWS) -> tuple[Tensor, Tensor, Tensor]:
+        """Some rows, the inputs' powers, and the factor for each column that costs the least."""
+        rows, inputs = turn(self._rows(draws, count)), _powers(turn(self._inputs.draw(count)))
+        if self._scales is None:
+            return rows, inputs, torch.ones_like(inputs)
+        logarithms = (inputs / _powers(rows)).log() / 4
+        return rows, inputs, (logarithms - logarithms.mean()).exp()
+
+    def cost(self, turn: Turn, draws: Draws, form: Format) -> Tensor:
+        rows, inputs, factors = self.balance(turn, draws)
+        reaches = form.groups(inputs / factors.square()).sum(-1)
+        return self._sums[-1] * self._power * (form.noise(rows * factors) @ reaches).mean()
+
+
+class Writer:
+    """A layer whose outputs are rotated. A row's rounding error is multiplied by its gradient."""
+
+    def __init__(self, weight: Tensor, slopes: Directions) -> None:
+        self._weight, self._slopes = weight, slopes
+
+    def cost(self, turn: Turn, draws: Draws, form: Format) -> Tensor:
+        columns = self._weight.shape[1]
+        size = min(form.group_size or ROWS, ROWS, columns)
+        starts = draws.among(columns // size, ROWS // size)
+        rows = torch.cat([self._weight[:, at * size : (at + 1) * size].T for at in starts]).float()
+        noise = form._replace(group_size=size).noise(turn(rows).T).mean(1)
+        return columns * self._slopes.power * noise @ _powers(turn(self._slopes.draw()))
+
+
+def of_weights(
+    readers: Sequence[Reader], writers: Sequence[Writer], form: Format, draws: Draws, count: int
+) -> Objective:
+    """The cost of this many of each."""
+
+    def objective(turn: Turn) -> Tensor:
+        chosen = [kind[at] for kind in (readers, writers) for at in draws.among(len(kind), count)]
+        return torch.stack([each.cost(turn, draws, form) for each in chosen]).sum()
+
+    return objective

@@ -20,16 +20,24 @@ def windows_of(batches: Iterable[Any], vocabulary: int) -> list[Tensor]:
     windows: list[Tensor] = []
     for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
         ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
-        if not isinstance(ids, Tensor) or ids.dtype not in (torch.int32, torch.int64) or not ids.ndim:
+        if (
+            not isinstance(ids, Tensor)
+            or ids.dtype not in (torch.int32, torch.int64)
+            or not ids.ndim
+        ):
             raise ValueError(
                 f"batches holds a {getattr(ids, 'dtype', type(ids).__name__)}. Give tensors of "
                 "token ids, as from tokenizer(text, return_tensors='pt')."
             )
         if ((ids < 0) | (ids >= vocabulary)).any():
-            raise ValueError(f"batches has ids outside 0 to {vocabulary - 1}. Use the model's tokenizer.")
+            raise ValueError(
+                f"batches has ids outside 0 to {vocabulary - 1}. Use the model's tokenizer."
+            )
         mask = batch.get("attention_mask", True) if isinstance(batch, Mapping) else True
         real = torch.as_tensor(mask, device=ids.device).bool().expand_as(ids)
-        for row, kept in zip(*(torch.atleast_2d(each).flatten(0, -2) for each in (ids, real)), strict=True):
+        for row, kept in zip(
+            *(torch.atleast_2d(each).flatten(0, -2) for each in (ids, real)), strict=True
+        ):
             windows += (each.long() for each in row[kept].split(WINDOW) if len(each) > 1)
     if not windows:
         raise ValueError("batches has no two tokens in a row. Give some thousand tokens of text.")
@@ -55,7 +63,9 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 class Samples:
     """Noise e in a tensor with the gradient g costs the loss about Σ g²e², by Fisher's estimate."""
 
-    def __init__(self, decoder: Decoder, windows: list[Tensor], for_weights: bool, bar: Any) -> None:
+    def __init__(
+        self, decoder: Decoder, windows: list[Tensor], for_weights: bool, bar: Any
+    ) -> None:
         #: For each norm, and each `output`: some inputs, each scaled by the size of its gradient.
         self.inputs: dict[nn.Module, Tensor] = {}
         #: For each layer that writes: some gradients, each scaled by the size of its input.
@@ -73,16 +83,22 @@ class Samples:
                 watched += [(block.output, self._taken)]
                 if for_weights:
                     watched += [(each, self._read) for each in readers]
-                    watched += [(each, self._written) for each in (block.values, block.output, block.down)]
+                    watched += [
+                        (each, self._written) for each in (block.values, block.output, block.down)
+                    ]
                 for module, note in watched:
                     stack.enter_context(module.register_forward_hook(partial(_on_gradient, note)))
             for self._turn, window in enumerate(bar(windows, "Sampling")):
                 ids = window.to(decoder.table.device)
                 start = decoder.table[ids][None].clone().requires_grad_()
                 logits = decoder.model(inputs_embeds=start, use_cache=False).logits[0].float()
-                loss = nn.functional.cross_entropy(logits[:-1], ids[1:].to(logits.device), reduction="sum")
+                loss = nn.functional.cross_entropy(
+                    logits[:-1], ids[1:].to(logits.device), reduction="sum"
+                )
                 if not torch.autograd.grad(loss, start)[0].isfinite().all():
-                    raise ValueError("model's gradients are not finite. Load it in bfloat16 or float32.")
+                    raise ValueError(
+                        "model's gradients are not finite. Load it in bfloat16 or float32."
+                    )
         while self._parts:
             (kind, module), parts = self._parts.popitem()
             (self.inputs, self.slopes)[kind][module] = torch.cat(parts)
