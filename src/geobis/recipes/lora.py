@@ -91,7 +91,8 @@ def lora_optimizer(
     if others := {each.down for each in found} - {each.down for each in adapters}:
         warnings.warn(
             f"geobis: {min(names[down][0] for down in others)} and {len(others) - 1} other "
-            "adapters are no plain B·A, or are tied to other weights. They take AdamW at euclidean_lr.",
+            "adapters are no plain B·A, or are tied to other weights. They take AdamW at "
+            "euclidean_lr.",
             stacklevel=2,
         )
     ups = [adapter.up for adapter in adapters]

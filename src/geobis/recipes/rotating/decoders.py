@@ -87,7 +87,7 @@ def turned_heads(rows: Tensor, rotations: Tensor) -> Tensor:
 
 
 def _folds(decoder: Decoder, rotations: Rotations) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """Each module's parameter that changes, and its new value from the old. A norm follows its layers."""
+    """Each parameter that changes, and its new value from the old. A norm follows its layers."""
     inner, stream = decoder.model.model, rotations.stream
 
     def reads(norm: Any, heads: Tensor | None) -> Callable[[Tensor], Tensor]:

@@ -41,6 +41,7 @@ HEADS_SHARE = 0.04
 DIFFERENCE, ROUNDINGS = 1e-3, 24
 
 
+@torch.inference_mode(False)
 def rotate_model(
     model: Model,
     batches: Iterable[Any],
@@ -60,7 +61,7 @@ def rotate_model(
 
     Args:
         model: A Hugging Face Llama, Mistral, Qwen2 or Qwen3 `ForCausalLM`, not yet quantised.
-        batches: Tensors of token ids, or a tokenizer's outputs. Up to 8192 tokens are used.
+        batches: Tensors of token ids, or a tokenizer's outputs. Up to 4096 tokens are used.
         steps: Of the stream's rotation. With 0 the rotations are random Hadamard matrices.
         bits: The quantiser's. It sets the error that the progress bar shows: the best rotation
             hardly depends on it.
@@ -84,7 +85,7 @@ def rotate_model(
     from tqdm.auto import tqdm
 
     bar = partial(tqdm, disable=not progress)
-    with torch.inference_mode(False), evaluating(model):
+    with evaluating(model):
         rotations = _random(decoder, seed)
         # Before the long work, and then for what it has found.
         _check(decoder, rotations, windows[0])

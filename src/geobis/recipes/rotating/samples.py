@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from geobis.recipes.rotating.decoders import Decoder
 
 # It runs at most this many tokens, in windows of this length, and keeps this many numbers of them.
-MOST_TOKENS, WINDOW, MOST_KEPT = 8192, 256, 2**28
+MOST_TOKENS, WINDOW, MOST_KEPT = 4096, 256, 2**28
 
 
 def windows_of(batches: Iterable[Any], vocabulary: int) -> list[Tensor]:
@@ -89,7 +89,7 @@ class Samples:
                 for module, note in watched:
                     stack.enter_context(module.register_forward_hook(partial(_on_gradient, note)))
             for self._turn, window in enumerate(bar(windows, "Sampling")):
-                ids = window.to(decoder.table.device)
+                ids = window.to(decoder.table.device, copy=True)
                 start = decoder.table[ids][None].clone().requires_grad_()
                 logits = decoder.model(inputs_embeds=start, use_cache=False).logits[0].float()
                 loss = nn.functional.cross_entropy(
