@@ -6,13 +6,23 @@ nav:
   - recurrent.md
   - certified.md
   - fine-tuning.md
+  - quantisation.md
   - embeddings.md
+  - covariances.md
   - noise-free.md
   - options.md
   - designs.md
   - training-stacks.md
   - migrating.md
-  - performance.md
+  - Performance:
+      - performance.md
+      - performance/transformers.md
+      - performance/steps.md
+      - performance/races.md
+      - performance/fine-tuning.md
+      - performance/rotations.md
+      - performance/solvers.md
+      - performance/designs.md
   - mathematics.md
   - command-line.md
   - experiments.md

@@ -1,6 +1,7 @@
 """Rerun benchmarks, and write their tables and plots into the manual."""
 
 import argparse
+from functools import partial
 from pathlib import Path
 
 from benchmarks import (
@@ -16,6 +17,8 @@ from benchmarks import (
     mnist,
     models,
     records,
+    rotation_race,
+    rotations,
     sharded,
     solvers,
     steps,
@@ -51,6 +54,9 @@ BY_NAME = {
     "records": records.main,
     "wordnet": wordnet.main,
     "covariances": covariances.main,
+    "rotated-inputs": partial(rotations.main, "rotated-inputs", False),
+    "rotated-weights": partial(rotations.main, "rotated-weights", True),
+    "rotation-race": rotation_race.main,
     "gpu": steps.on_gpu,
 }
 

@@ -177,7 +177,7 @@ def _for_weights(
     def writer(layer: Any) -> Writer:
         return Writer(layer.weight, Directions(samples.slopes[layer], draws))
 
-    readers, writers, heads = {}, [], []
+    readers, writers, heads = {}, list[Writer](), []
     for block in decoder.blocks:
         for norm, layers in (block.attention, block.mlp):
             readers[norm] = reader(norm, layers, norm.weight)

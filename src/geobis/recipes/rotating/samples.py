@@ -79,8 +79,8 @@ class Samples:
         with ExitStack() as stack, torch.enable_grad():
             for block in decoder.blocks:
                 readers = *block.attention.layers, *block.mlp.layers, block.output
-                watched = [(each.norm, self._normalised) for each in (block.attention, block.mlp)]
-                watched += [(block.output, self._taken)]
+                watched: list[tuple[Any, Any]] = [(block.output, self._taken)]
+                watched += [(each.norm, self._normalised) for each in (block.attention, block.mlp)]
                 if for_weights:
                     watched += [(each, self._read) for each in readers]
                     watched += [
