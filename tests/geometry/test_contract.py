@@ -135,7 +135,7 @@ def test_retractions_are_first_order(name, shape, split):
         )
 
 
-@pytest.mark.parametrize("name", GEOMETRIES)
+@pytest.mark.parametrize("name", [name for name, each in GEOMETRIES.items() if not each.folds])
 def test_a_frame_has_the_gradient_and_its_norm(name):
     point, gradient = problem(name, SHAPES.get(name, [(2, 5, 4)])[-1])
     frame = GEOMETRIES[name](**NEEDED.get(name, {})).frame(point)

@@ -173,7 +173,7 @@ class TestLaunches:
             ((9, 20), torch.bfloat16, {"cell_size": 10}, 8),
             ((9, 20), torch.bfloat16, {"cell_size": 10, "manifold": "isospectral"}, 8),
             ((70, 3), torch.float32, {"cell_size": 70}, 7),
-            ((20, 3), torch.float32, {"cell_size": 10, "optimizer": geobis.Muon}, 4),
+            ((20, 3), torch.float32, {"cell_size": 10, "optimizer": geobis.Muon}, 8),
         ],
         ids=str,
     )

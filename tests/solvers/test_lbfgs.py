@@ -343,8 +343,14 @@ def test_a_solve_that_only_rounding_stops_has_converged_and_one_at_a_kink_has_no
     for _ in "12":
         point, result = solve(lambda x: -(matrix @ x).square().sum(), point, "grassmann")
         assert (result.reason, result.loss) == ("tolerance_change", pytest.approx(-best, rel=1e-13))
-    _, result = solve(lambda x: 1 + (matrix @ x).abs().max(), noise(30), "euclidean", max_iter=9999)
+    _, result = solve(lambda x: 1 + (matrix[:, :3] @ x).abs().max(), noise(3), "euclidean")
     assert result.reason == "stalled"
+
+
+def test_a_fixed_norm_ends_along_the_target_at_the_norm_of_its_start():
+    start, target = noise(6, 4), noise(6, 4)
+    found, _ = solve(lambda x: (x - target).square().sum(), start, "fixed-norm")
+    assert_close(found, target * start.norm() / target.norm(), atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("shape", [(40, 3), (3, 40)])

@@ -11,6 +11,7 @@ from torch import Tensor
 from geobis.designs.budgets import count_blocks
 from geobis.designs.catalogue import check_limit
 from geobis.geometry.givens import PAIR_BLOCKS
+from geobis.geometry.layout import FLATTENED
 from geobis.geometry.views import STACKED
 from geobis.optim.binding.limits import check_arrays
 from geobis.optim.binding.members import members_of, names_in, passes_of, shape_of
@@ -148,7 +149,14 @@ def replan(group: Group, position: int, signed: bool) -> None:
     for key, value in permanent_options(group).items():
         if value != before[key]:
             raise ValueError(f"{key} cannot change in a run. Build a new optimizer.")
-    _plan(group, position, signed)
+    try:
+        _plan(group, position, signed)
+    except ValueError as error:
+        # DeepSpeed puts one unmarked buffer in place of a group's parameters.
+        had_matrix = any(len(shape or ()) > 1 for shape in group["parameter_shapes"] or ())
+        if had_matrix and [each.ndim for each in group["params"]] == [1]:
+            raise ValueError(FLATTENED) from error
+        raise
 
 
 def _planned_options(group: Group) -> dict[str, Any]:
