@@ -16,7 +16,7 @@ from benchmarks.rotations import BITS, model_and_text
 from geobis.recipes.rotating.objectives import ROWS, Directions, Draws, of_activations
 from geobis.recipes.rotating.rounding import Format
 
-FORM, MOMENTUM, HELD_OUT, MOST_STEPS = Format(BITS), 0.9, 1024, 400
+FORM, MOMENTUM, HELD_OUT = Format(BITS), 0.9, 1024
 
 
 class CayleySGD(torch.optim.Optimizer):
@@ -50,9 +50,9 @@ def _orthogonal_factor(matrix: Tensor) -> Tensor:
 #: Each side's optimizer, the rotation that its parameter stands for, and a guess at its rate.
 SIDES: dict[str, tuple[Callable, Callable[[Tensor], Tensor], float]] = {
     "geobis.Muon": (partial(geobis.Muon, momentum=MOMENTUM), torch.Tensor.contiguous, 0.1),
-    "geobis.Adam": (geobis.Adam, torch.Tensor.contiguous, 0.002),
-    "Cayley SGD": (CayleySGD, torch.Tensor.contiguous, 8),
-    "QR, with Adam": (partial(torch.optim.Adam, fused=True), _orthogonal_factor, 0.002),
+    "geobis.Adam": (geobis.Adam, torch.Tensor.contiguous, 0.001),
+    "Cayley SGD": (CayleySGD, torch.Tensor.contiguous, 0.125),
+    "QR, with Adam": (partial(torch.optim.Adam, fused=True), _orthogonal_factor, 0.0005),
 }
 
 
@@ -96,17 +96,18 @@ def real_rows(data_dir: Path | None) -> Tensor:
 
 
 def synthetic_rows(width: int) -> Tensor:
-    """Gaussian channels, of which one in 128 is an outlier, twenty times as large."""
-    rows = torch.randn(32768, width, generator=torch.Generator().manual_seed(0))
-    rows[:, ::128] *= 20
-    return rows
+    """Directions of falling strength, as in a real stream, and a few channels of outliers."""
+    noise = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    rows = noise(16384, width) / 4
+    rows[:, ::256] *= 20
+    return rows + noise(16384, 64) / torch.arange(1, 65) @ noise(64, width)
 
 
 def main(data_dir: Path | None) -> None:
     lines = []
-    for problem, make, share, seeds in (
-        ("SmolLM2, d = 576", partial(real_rows, data_dir), 0.75, RACE_SEEDS),
-        ("Synthetic, d = 4096", partial(synthetic_rows, 4096), 0.75, RACE_SEEDS[:1]),
+    for problem, make, share, most_steps, seeds in (
+        ("SmolLM2, d = 576", partial(real_rows, data_dir), 0.65, 400, RACE_SEEDS),
+        ("Synthetic, d = 4096", partial(synthetic_rows, 4096), 0.7, 40, RACE_SEEDS[:1]),
     ):
         rows = make()
         run = partial(_run, nn.functional.rms_norm(rows, rows.shape[1:]), share)
@@ -114,7 +115,7 @@ def main(data_dir: Path | None) -> None:
         # Kernels are compiled and loaded off the clock.
         for side in sides[:2]:
             side.run(side.guess, 0, 0)
-        standings = race(f"A rotation, {problem}", sides, MOST_STEPS, seeds=seeds)
+        standings = race(f"A rotation, {problem}", sides, most_steps, seeds=seeds)
         for name, standing in standings.items():
             steps, middle = ", ".join(str(each.steps) for each in standing.runs), standing.middle
             ratio = figure(middle.seconds / standings["geobis.Muon"].middle.seconds) + "×"

@@ -57,7 +57,7 @@ def main(words: Sequence[str] | None = None) -> dict[str, float]:
     parser.add_argument("--weight-only", action="store_true")
     parser.add_argument("--bits", type=int, default=4)
     parser.add_argument("--group-size", type=int)
-    parser.add_argument("--steps", type=int, default=1500)
+    parser.add_argument("--steps", type=int, default=3000)
     parser.add_argument("--test-windows", type=int, default=16)
     given = parser.parse_args(words)
     tokenizer = transformers.AutoTokenizer.from_pretrained(given.model)

@@ -54,6 +54,7 @@ def test_threads_change_no_bit(monkeypatch, design, team):
     assert torch.get_num_threads() == 3
 
 
+@pytest.mark.skipif(not simd._WIDE, reason="the other tests already run without it")
 def test_the_kernels_also_work_without_avx512(request):
     # It is kept for the next run, apart from the cache that other tests are writing.
     cache = request.config.rootpath / ".numba_cache"

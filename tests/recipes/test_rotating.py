@@ -69,7 +69,7 @@ def test_outputs_are_kept_and_saved(family, weight_only, tmp_path):
     found.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert_close(loaded(TOKENS).logits, model(TOKENS).logits, atol=1e-4, rtol=0)
-    assert loaded.model.embed_tokens.weight.dist(model.model.embed_tokens.weight) > 1
+    assert loaded.lm_head.weight.dist(model.lm_head.weight) > 1
 
 
 def test_bfloat16_and_a_tokenizers_padded_batch():
@@ -94,6 +94,18 @@ def test_a_learnt_rotation_rounds_better_than_hadamards(part):
     expected = (model := decoder("mistral"))(TOKENS.flip(1)).logits
     learnt = rotated(model, 100, weight_only=part == "weights")
     assert error(learnt) < 0.8 * error(rotated(model, 0))
+
+
+def test_a_stream_whose_own_axes_suit_the_weights_is_left_unrotated():
+    model = decoder("mistral")
+    for weight in model.model.layers.parameters():
+        if weight.ndim == 2:
+            # One entry in a row is rounded exactly, and a rotation would spread it.
+            weight.data *= 5 * (weight.abs() == weight.abs().amax(1, keepdim=True))
+    for block in model.model.layers:
+        block.self_attn.o_proj.weight.data.zero_()
+    found = rotated(model, 3, weight_only=True)
+    assert_close(found.model.embed_tokens.weight, model.model.embed_tokens.weight)
 
 
 def hooked():

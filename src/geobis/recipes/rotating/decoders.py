@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from geobis.kernels import working_type
 from geobis.kernels.matrices import is_wrapper
 from geobis.kernels.precision import full_precision
+from geobis.recipes.rotating.rounding import Format
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -133,12 +134,20 @@ def _folded(old: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 @contextmanager
-def as_if_folded(decoder: Decoder, rotations: Rotations) -> Iterator[None]:
-    """Meanwhile, each layer runs with its folded weights, which are made only for that moment."""
+def as_if_folded(
+    decoder: Decoder, rotations: Rotations, form: Format | None = None
+) -> Iterator[None]:
+    """Meanwhile, each layer runs with its folded weights, which are made only for that moment.
+
+    With a `form`, the blocks' matrices are also rounded to it.
+    """
     olds: dict[Tensor, Tensor] = {}
 
-    def fold(weight: Tensor, change: Any, *_: object) -> None:
+    def fold(weight: Tensor, change: Any, module: nn.Module, _: object) -> None:
         olds[weight], weight.data = weight.data, _folded(weight, change)
+        inside = isinstance(module, nn.Linear) and module is not decoder.model.lm_head
+        if form and inside and weight.ndim == 2:
+            weight.data = form.rounded(weight.float()).to(weight.dtype)
 
     def restore(*_: object) -> None:
         while olds:

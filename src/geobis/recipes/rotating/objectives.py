@@ -107,12 +107,12 @@ class Writer:
 
 
 def of_weights(
-    readers: Sequence[Reader], writers: Sequence[Writer], form: Format, draws: Draws, count: int
+    readers: Sequence[Reader], writers: Sequence[Writer], form: Format, draws: Draws
 ) -> Objective:
-    """The cost of this many of each."""
+    """The cost of one of each."""
 
     def objective(turn: Turn) -> Tensor:
-        chosen = [kind[at] for kind in (readers, writers) for at in draws.among(len(kind), count)]
-        return torch.stack([each.cost(turn, draws, form) for each in chosen]).sum()
+        reader, writer = (kind[draws.among(len(kind), 1)[0]] for kind in (readers, writers))
+        return reader.cost(turn, draws, form) + writer.cost(turn, draws, form)
 
     return objective

@@ -34,9 +34,11 @@ from geobis.recipes.rotating.rounding import Format
 from geobis.recipes.rotating.samples import Samples, evaluating, windows_of
 
 Model = TypeVar("Model", bound=nn.Module)
-RATE, MOMENTUM = 0.1, 0.9
+RATE, MOMENTUM = 0.05, 0.9
 # A head's rotation is small, and gets this share of the steps.
-HEADS_SHARE = 0.04
+HEADS_SHARE = 0.02
+# Rotations for weights are tried on this many tokens.
+TRIED_TOKENS = 768
 # Folded logits may differ by this share of their spread, or by this many units of their rounding.
 DIFFERENCE, ROUNDINGS = 1e-3, 24
 
@@ -45,7 +47,7 @@ DIFFERENCE, ROUNDINGS = 1e-3, 24
 def rotate_model(
     model: Model,
     batches: Iterable[Any],
-    steps: int = 1500,
+    steps: int = 3000,
     *,
     bits: int = 4,
     group_size: int | None = None,
@@ -61,13 +63,13 @@ def rotate_model(
 
     Args:
         model: A Hugging Face Llama, Mistral, Qwen2 or Qwen3 `ForCausalLM`, not yet quantised.
-        batches: Tensors of token ids, or a tokenizer's outputs. Up to 4096 tokens are used.
+        batches: Tensors of token ids, or a tokenizer's outputs. Up to 8192 tokens are used.
         steps: Of the stream's rotation. With 0 the rotations are random Hadamard matrices.
-        bits: The quantiser's. It sets the error that the progress bar shows: the best rotation
-            hardly depends on it.
+        bits: The quantiser's. The best rotation hardly depends on it.
         group_size: How many neighbouring entries share a scale. By default a whole row does.
         weight_only: Only weights will be quantised, and no activations. The norms then get new
-            scales, which even out the rotated columns.
+            scales, which even out the columns. A learnt rotation is kept only if it wins a trial
+            with rounded weights, against an unrotated stream and Hadamard heads.
         seed: For the start and the draws.
         progress: Show progress bars.
 
@@ -92,14 +94,20 @@ def rotate_model(
         if steps:
             samples = Samples(decoder, windows, weight_only, bar)
             prepare, draws = _for_weights if weight_only else _for_activations, Draws(seed)
-            stream, heads, readers = prepare(decoder, samples, Format(bits, group_size), draws)
+            form = Format(bits, group_size)
+            stream, heads, readers = prepare(decoder, samples, form, draws)
             descend = partial(_descend, device=decoder.table.device, seed=seed)
             turned = descend(rotations.stream, stream, bar(range(steps), "The stream"))
             few, starts = range(math.ceil(HEADS_SHARE * steps)), bar(rotations.values, "The heads")
-            values = [descend(*each, few) for each in zip(starts, heads, strict=True)]
-            turn, count = _turn(turned.float()), 8 * ROWS
-            factors = {norm: each.balance(turn, draws, count)[2] for norm, each in readers.items()}
-            rotations = Rotations(turned, torch.stack(values), factors)
+            values = torch.stack([descend(*each, few) for each in zip(starts, heads, strict=True)])
+            start, rotations = rotations, Rotations(turned, values, {})
+            if weight_only:
+                options = [
+                    Rotations(each, own, _factors(each, readers, draws))
+                    for each in (turned, torch.eye(len(turned)).to(turned))
+                    for own in (values, start.values)
+                ]
+                rotations = _least_harmed(decoder, bar(options, "Trials"), form, windows)
             _check(decoder, rotations, windows[0])
     fold_(decoder, rotations)
     return model
@@ -128,6 +136,32 @@ def _check(decoder: Decoder, rotations: Rotations, window: Tensor) -> None:
             "NaN, or a hook or a changed layer treats the stream's coordinates unequally. Load it "
             "anew, in float32 or bfloat16."
         )
+
+
+def _factors(stream: Tensor, readers: dict[Any, Reader], draws: Draws) -> dict[Any, Tensor]:
+    turn = _turn(stream.float())
+    return {norm: each.balance(turn, draws, 8 * ROWS)[2] for norm, each in readers.items()}
+
+
+@torch.no_grad()
+def _least_harmed(
+    decoder: Decoder, options: Iterable[Rotations], form: Format, windows: list[Tensor]
+) -> Rotations:
+    """The one under which rounded weights change the predictions least.
+
+    The objective is only an estimate, and a trained stream's own axes can suit its weights best.
+    """
+    ids = torch.cat(windows)[None, :TRIED_TOKENS].to(decoder.table.device)
+
+    def predictions() -> Tensor:
+        return decoder.model(ids, use_cache=False).logits.float().log_softmax(-1)
+
+    def harm(rotations: Rotations) -> float:
+        with as_if_folded(decoder, rotations, form):
+            return -float(predictions().mul_(exact).sum())
+
+    exact = predictions().exp_()
+    return min(options, key=harm)
 
 
 def _descend(
@@ -183,5 +217,5 @@ def _for_weights(
             readers[norm] = reader(norm, layers, norm.weight)
         writers += writer(block.output), writer(block.down)
         own = [reader(block.output, [block.output], None)], [writer(block.values)]
-        heads.append(of_weights(*own, form, draws, 1))
-    return of_weights(list(readers.values()), writers, form, draws, 2), heads, readers
+        heads.append(of_weights(*own, form, draws))
+    return of_weights(list(readers.values()), writers, form, draws), heads, readers

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from geobis.recipes.rotating.decoders import Decoder
 
 # It runs at most this many tokens, in windows of this length, and keeps this many numbers of them.
-MOST_TOKENS, WINDOW, MOST_KEPT = 4096, 256, 2**28
+MOST_TOKENS, WINDOW, MOST_KEPT = 8192, 256, 2**28
 
 
 def windows_of(batches: Iterable[Any], vocabulary: int) -> list[Tensor]:
