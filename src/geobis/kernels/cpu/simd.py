@@ -100,8 +100,11 @@ def part(function: Callable[..., Any]) -> Any:
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """A part of a kernel that is too short to be worth a call."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    """A part of a kernel that is too short to be worth a call.
+
+    It counts no references, for which threads would contend, so it must return no array.
+    """
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function)
 
 
 class Vector(types.Type):
