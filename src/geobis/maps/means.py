@@ -12,7 +12,7 @@ MOST_ITERATIONS, LONGEST_STEP, LARGEST_RATE = 500, 2.0, 10.0
 # It stops at this length of the gradient, or at the larger one if rounding allows no less.
 TOLERANCES = {torch.float32: 1e-8, torch.float64: 1e-10}
 FOR_DERIVATIVES, STALLED = 1e-13, 1e-5
-NUDGE, PATIENCE = 0.03, 5
+NUDGE, PATIENCE, BEST_PACE = 0.03, 5, 1e-3
 
 
 def _nudged(space: Geodesics, point: Tensor, axes: tuple[None, ...]) -> Tensor:
@@ -45,14 +45,19 @@ def frechet_mean(
         pull, slope = space.pull(mean, points, weights)
         length = slope.norm(dim=-1)
         idle, least = (idle + 1) * ~(length < least), least.minimum(length)
-        going = (length > tolerance) & ((idle < PATIENCE) | (length > STALLED))
+        going = unfinished = (length > tolerance) & ((idle < PATIENCE) | (length > STALLED))
         if not anywhere(going):
             return space.represent(mean, points)
         if last is not None:
+            # If the next gradient will be short enough, at this pace, it need not be computed.
+            forecast = length * (length / last.norm(dim=-1)).clamp(min=BEST_PACE)
+            unfinished = going & (~(forecast <= tolerance) | (tolerance == FOR_DERIVATIVES))
             secant = (dot(last, last) / dot(last, last - slope))[..., 0] * rate
             rate = secant.where(secant > 0, 1.0).clamp(max=LARGEST_RATE)
         last, rate = slope, rate.minimum(LONGEST_STEP / length) * going
         mean = space.expmap(mean, pull * rate[(..., *axes)])
+        if not anywhere(unfinished):
+            return space.represent(mean, points)
     raise ValueError(
         "points are spread too widely for their mean to be found, and may have no one mean. "
         "Average a closer set."
