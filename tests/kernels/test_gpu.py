@@ -38,6 +38,20 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = "cuda" if torch.cuda.is_available() and not INTERPRETED else "cpu"
 RUNNABLE = INTERPRETED or DEVICE == "cuda"
 
+if INTERPRETED:
+    # Patching the language anew at each launch and each call of a helper is a third of the time.
+    from triton.runtime import interpreter
+
+    patch_language, patched = interpreter._patch_lang, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patch_language(function)
+            patched.add(function.__module__)
+        return interpreter._LangPatchScope()
+
+    interpreter._patch_lang = patch_once
+
 
 @pytest.mark.skipif(RUNNABLE, reason="the kernels already run in this process")
 def test_in_the_interpreter():
