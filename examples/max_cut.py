@@ -18,7 +18,11 @@ import geobis
 
 def read_costs(path: Path) -> sparse.csr_array:
     """C, which is matrix 0 of a file in SDPA's sparse format. That lists the upper triangle."""
-    entries = np.loadtxt(path, skiprows=4, encoding="utf-8-sig")
+    lines = map(str.strip, path.read_text("utf-8-sig").splitlines())
+    body = [line for line in lines if line[:1] not in ("", '"', "*")][4:]
+    if not body:
+        raise SystemExit(f"{path} has no entries after the four lines of SDPA's header.")
+    entries = np.loadtxt(body, ndmin=2)
     size = int(entries[:, 0].max())
     _, _, rows, columns, values = entries[entries[:, 0] == 0].T
     upper = sparse.csr_array(

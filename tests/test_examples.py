@@ -54,7 +54,7 @@ def test_the_dual_bound_meets_the_relaxation_of_a_five_cycle(tmp_path):
     for i in range(1, 6):
         low, high = sorted((i, i % 5 + 1))
         lines += f"0 1 {i} {i} 0.5", f"0 1 {low} {high} -0.25", f"{i} 1 {i} {i} 1"
-    (path := tmp_path / "cycle.dat-s").write_text("\r\n".join(lines), "utf-8-sig")
+    (path := tmp_path / "cycle.dat-s").write_text("\r\n".join(['"a cycle', *lines]), "utf-8-sig")
     value = 2.5 * (1 + math.cos(math.pi / 5))
     assert list(max_cut.main(path).values()) == pytest.approx([4, value, value], abs=1e-4)
 
