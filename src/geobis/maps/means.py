@@ -38,7 +38,10 @@ def frechet_mean(
     wanted = torch.is_grad_enabled() and any(
         torch.func.debug_unwrap(each).requires_grad for each in (points, weights)
     )
-    if wanted or under_transformed_derivative() or torch.autograd.forward_ad._current_level >= 0:
+    differentiated = (
+        wanted or under_transformed_derivative() or torch.autograd.forward_ad._current_level >= 0
+    )
+    if differentiated:
         mean, tolerance = _nudged(space, mean, axes), FOR_DERIVATIVES
     last, rate, least, idle = None, torch.tensor(1.0), torch.tensor(torch.inf), torch.tensor(0)
     for _ in range(MOST_ITERATIONS):
@@ -48,10 +51,11 @@ def frechet_mean(
         going = unfinished = (length > tolerance) & ((idle < PATIENCE) | (length > STALLED))
         if not anywhere(going):
             return space.represent(mean, points)
-        if last is not None:
+        if last is not None and not differentiated:
             # If the next gradient will be short enough, at this pace, it need not be computed.
             forecast = length * (length / last.norm(dim=-1)).clamp(min=BEST_PACE)
-            unfinished = going & (~(forecast <= tolerance) | (tolerance == FOR_DERIVATIVES))
+            unfinished = going & ~(forecast <= tolerance)
+        if last is not None:
             secant = (dot(last, last) / dot(last, last - slope))[..., 0] * rate
             rate = secant.where(secant > 0, 1.0).clamp(max=LARGEST_RATE)
         last, rate = slope, rate.minimum(LONGEST_STEP / length) * going
