@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test mutations docs benchmarks
+.PHONY: demo test compiles mutations docs benchmarks
 
 demo: .venv/experiments.installed
 	$(BIN)/geobis train mlp
@@ -14,6 +14,9 @@ test: .venv/dev.installed
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build --strict --quiet
 	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+compiles: .venv/dev.installed
+	GEOBIS_EVERY_GPU=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_gpu_compiles.py
 
 mutations: .venv/dev.installed
 	$(BIN)/python -m tests.mutations

@@ -12,6 +12,7 @@ from geobis.recipes.costs import measure_costs
 from geobis.recipes.groups import param_groups
 from geobis.recipes.lora import lora_optimizer
 from geobis.recipes.muon import Muon
+from geobis.recipes.report import self_test
 from geobis.recipes.rotating.hadamard import hadamard
 from geobis.recipes.rotating.rotate import rotate_model
 from geobis.solvers.lbfgs import LBFGS
@@ -40,5 +41,6 @@ __all__ = [
     "project_",
     "rotate_model",
     "sample",
+    "self_test",
     "water_fill",
 ]

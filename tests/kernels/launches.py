@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import contextmanager
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -10,7 +11,22 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from geobis import kernels
+from geobis.kernels import reference
+from geobis.kernels.fallback import WithFallback
+from geobis.kernels.variants import VARIANTS
+
+CPU = torch.device("cpu")
 WAITING = {"item", "tolist", "cpu", "equal", "nonzero", "__bool__", "__float__", "__int__"}
+
+
+def as_on_a_gpu(monkeypatch, backend=None):
+    """CPU tensors of float32 or less take a GPU's path, by default on the twins."""
+    backend, select = backend or WithFallback(CPU), kernels._select
+    choose = lambda device, dtype: select(device, dtype) if dtype.itemsize > 4 else backend  # noqa: E731
+    monkeypatch.setattr(kernels, "_select", choose)
+    monkeypatch.setattr(kernels, "HOST_DEVICES", ("meta",))
+    return backend
 
 
 class NoWaiting(TorchFunctionMode):
@@ -22,7 +38,7 @@ class NoWaiting(TorchFunctionMode):
         if name in ("__getitem__", "__setitem__"):
             parts = args[1] if isinstance(args[1], tuple) else args[1:2]
             waits = any(getattr(part, "dtype", None) == torch.bool for part in parts)
-        caller = sys._getframe(1).f_globals["__name__"]
+        caller = sys._getframe(1).f_globals.get("__name__", "")
         assert not (waits and caller.startswith("geobis")), f"{caller} calls {name}"
         return function(*args, **kwargs or {})
 
@@ -38,7 +54,7 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         assert function is not torch.ops.aten._local_scalar_dense.default, "the host waits"
-        if not function.is_view and "empty" not in function.__name__:
+        if function.namespace == "aten" and not (function.is_view or "empty" in function.__name__):
             self.operations.append(function.__name__)
             self._calls.append((function, args, kwargs or {}, result))
         return result
@@ -81,6 +97,17 @@ class Graph(TorchDispatchMode):
                     target.copy_(source)
 
 
+def captured(stepper):
+    """Its step as a graph, which on a GPU is a real one."""
+    if stepper.param_groups[0]["params"][0].is_cuda:
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            stepper.step()
+    else:
+        with (graph := Graph()).capturing(), NoWaiting():
+            stepper.step()
+    return graph
+
+
 class _Undoing(TorchFunctionMode):
     """Restores, as it ends, the memory of each tensor that it has seen."""
 
@@ -104,25 +131,64 @@ class _Undoing(TorchFunctionMode):
 
 
 @contextmanager
-def compiling_for_sm90():
-    """Each launch compiles its kernel for an H100, with its real arguments, and runs nothing."""
+def _launching_on(architecture, launch):
+    """Triton takes this for its device, and each launch is a call of `launch` instead."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import jit
 
-    compiled = []
-
-    def bind(kernel, grid):
-        return lambda *arguments, **keywords: compiled.append(
-            kernel.warmup(*arguments, grid=grid, **keywords)
-        )
-
+    amd = architecture.startswith("gfx")
+    target = ("hip", architecture, 64) if amd else ("cuda", int(architecture[2:]), 32)
     active = SimpleNamespace(
-        get_current_device=lambda: "sm90",
+        get_current_device=lambda: architecture,
         get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_target=lambda: GPUTarget(*target),
     )
     with (
         patch.object(jit, "driver", SimpleNamespace(active=active)),
-        patch.object(jit.KernelInterface, "__getitem__", bind),
+        patch.object(jit.KernelInterface, "__getitem__", lambda *bound: partial(launch, *bound)),
     ):
+        yield
+
+
+@contextmanager
+def compiling_for(architecture):
+    """Each launch compiles its kernel, with its real arguments, and runs nothing."""
+    compiled = []
+
+    def launch(kernel, grid, *arguments, **keywords):
+        compiled.append(kernel.warmup(*arguments, grid=grid, **keywords))
+
+    with _launching_on(architecture, launch):
         yield compiled
+
+
+class Dry:
+    """The Triton backend, whose launches only note what Triton would compile for them.
+
+    The twins then give the numbers.
+    """
+
+    ASYNCHRONOUS = True
+
+    def __init__(self):
+        #: Each kernel's name with Triton's own cache key, and each call's variant.
+        self.launches, self.variants = [], set()
+
+    def _launch(self, kernel, _, *arguments, **keywords):
+        _, specialisation, options = kernel.device_caches["sm90"][-1](*arguments, **keywords)
+        self.launches.append((kernel.__name__, str(specialisation), str(options)))
+
+    def __getattr__(self, name):
+        return partial(self._call, name) if name in VARIANTS else getattr(reference, name)
+
+    def _call(self, name, *arguments, **keywords):
+        from geobis.kernels import gpu
+
+        self.variants.add((name, VARIANTS[name](*arguments, **keywords)))
+        before = len(self.launches)
+        with _launching_on("sm90", self._launch):
+            result = getattr(gpu, name)(*arguments, **keywords)
+        if len(self.launches) == before:
+            return result
+        with _disable_current_modes():
+            return getattr(reference, name)(*arguments, **keywords)

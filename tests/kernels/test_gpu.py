@@ -10,7 +10,6 @@ import os
 import subprocess
 import sys
 import warnings
-from collections import defaultdict
 from itertools import product
 
 import pytest
@@ -19,9 +18,10 @@ from torch.testing import assert_close
 
 import geobis
 from geobis import kernels as selection
-from geobis.kernels import cpu, reference
+from geobis.kernels import cpu, trials
+from geobis.kernels.variants import VARIANTS
 from tests import oracle
-from tests.kernels.launches import Graph, NoWaiting
+from tests.kernels.launches import NoWaiting, as_on_a_gpu, captured
 from tests.kernels.twins import Twins
 from tests.support import (
     after,
@@ -61,12 +61,6 @@ def test_in_the_interpreter():
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.skipif(DEVICE == "cuda", reason="here Triton can launch")
-def test_where_triton_cannot_launch_the_twins_take_over():
-    with pytest.warns(RuntimeWarning, match="plain PyTorch on cuda:1"):
-        assert selection._select.__wrapped__(torch.device("cuda", 1), torch.float32) is reference
-
-
 def in_rounds(first, second, angles, rows):
     """Rotations in the order in which the GPU takes them."""
     order = (first // rows * rows + (first + second) % rows).argsort(stable=True)
@@ -74,10 +68,13 @@ def in_rounds(first, second, angles, rows):
 
 
 def use_gpu_kernels(monkeypatch):
+    """With no twin to hide behind."""
+    gpu = pytest.importorskip("geobis.kernels.gpu")
     if INTERPRETED:
-        gpu, select = pytest.importorskip("geobis.kernels.gpu"), selection._select
-        choose = lambda device, dtype: select(device, dtype) if dtype.itemsize > 4 else gpu  # noqa: E731
-        monkeypatch.setattr(selection, "_select", choose)
+        as_on_a_gpu(monkeypatch, gpu)
+    else:
+        monkeypatch.setattr(selection, "_on_gpu", lambda _: gpu)
+        monkeypatch.setattr(selection, "_select", selection._select.__wrapped__)
 
 
 class TestAgainstTwins(Twins):
@@ -177,49 +174,13 @@ def many(count, shape, dtype=torch.float32, optimizer=geobis.Adam, **options):
     return weights, stepper
 
 
-class TestLaunches:
+class TestTrials:
     __test__ = RUNNABLE
 
-    @pytest.mark.parametrize(
-        ("shape", "dtype", "options", "launches"),
-        [
-            ((20, 20), torch.float32, {"cell_size": 10}, 6),
-            ((9, 20), torch.bfloat16, {"cell_size": 10}, 8),
-            ((9, 20), torch.bfloat16, {"cell_size": 10, "manifold": "isospectral"}, 8),
-            ((70, 3), torch.float32, {"cell_size": 70}, 7),
-            ((20, 3), torch.float32, {"cell_size": 10, "optimizer": geobis.Muon}, 8),
-        ],
-        ids=str,
-    )
-    def test_a_batch_costs_the_same_few_at_any_size(
-        self, monkeypatch, shape, dtype, options, launches
-    ):
-        use_gpu_kernels(monkeypatch)
-        graphs = Graph(), Graph()
-        for count, graph in zip((2, 3), graphs, strict=True):
-            stepper = many(count, shape, dtype, **options)[1]
-            with NoWaiting(), graph.recording():
-                stepper.step()
-        assert graphs[0].launches == graphs[1].launches
-        assert len(graphs[0].launches) == launches
-        assert graphs[0].operations == graphs[1].operations
-        assert len(graphs[0].operations) <= 50
-
-    def test_a_narrow_table_is_measured_by_many_programs(self, monkeypatch):
-        rows = pytest.importorskip("geobis.kernels.gpu.rows")
-        monkeypatch.setattr(rows, "multiply_rows", defaultdict(lambda: lambda *_: None))
-        rows.row_sizes(torch.ones(1, 64_000, 32))
-        assert list(rows.multiply_rows) == [(1000,)]
-
-
-def captured(stepper):
-    if DEVICE == "cuda":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            stepper.step()
-    else:
-        with (graph := Graph()).capturing(), NoWaiting():
-            stepper.step()
-    return graph
+    @pytest.mark.parametrize("name", VARIANTS)
+    def test_each_kernel_passes_with_room_to_spare(self, name):
+        gpu = pytest.importorskip("geobis.kernels.gpu")
+        assert trials.difference(gpu, name, (), torch.device(DEVICE)) < 0.3
 
 
 class TestGraphs:
@@ -232,6 +193,7 @@ class TestGraphs:
             (torch.bfloat16, {"manifold": "isospectral", "side": "both"}),
             (torch.float32, {"optimizer": geobis.SGD, "momentum": 0.9}),
             (torch.float32, {"optimizer": geobis.Muon}),
+            (torch.bfloat16, {"optimizer": geobis.Muon, "manifold": "fixed-norm"}),
         ],
         ids=str,
     )
@@ -241,7 +203,7 @@ class TestGraphs:
 
         def run(in_a_graph):
             # With a single cell, the draws do not matter.
-            lr, shape = torch.tensor(0.01, device=DEVICE), (8 if "side" in options else 5, 8)
+            lr, shape = torch.tensor(0.01, device=DEVICE), (8 if "manifold" in options else 5, 8)
             weights, stepper = many(1, shape, dtype, lr=lr, cell_size=8, **options)
             # Step 16 measures Adam's noise.
             stepper.state[weights[0]]["step"] = 12

@@ -1,90 +1,67 @@
-"""The Triton kernels compile for an H100, with the arguments that their launchers give them."""
+"""The Triton kernels compile, and fit each card's shared memory.
+
+`make test` takes the card with the least, and `make compiles` all of them.
+"""
 
 import os
 
 import pytest
 import torch
 
-from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep, Mix
-from tests.kernels.launches import compiling_for_sm90
-from tests.kernels.twins import apart
+from geobis.kernels import trials
+from geobis.kernels.variants import VARIANTS, Form
+from tests.kernels.launches import CPU, Dry, as_on_a_gpu, compiling_for
+from tests.kernels.models import RULES, llama_step
 
 pytest.importorskip("triton")
 gpu = pytest.importorskip("geobis.kernels.gpu")
 
-pytestmark = pytest.mark.skipif(
-    os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing"
-)
-
-
-def default_step(shape, cells, transposed=False, dtype=torch.float32, signed=False):
-    (count, rows, _), zeros = shape, torch.zeros(shape)
-    points, momentum, gradient = (apart(z, transposed) for z in (zeros, zeros, zeros.to(dtype)))
-    each, healthy = torch.ones(count), torch.tensor(True)
-    blend = Blend(
-        gradient, momentum, mix := Mix(0.9, 0.1, Mix(1.0, 0.0), each), mix, [momentum], healthy
-    )
-    gpu.probe_generators(points, gradient, torch.ones(4, rows))
-    order = gpu.random_orders(range(count), 1, rows, each, each[0].double() if transposed else None)
-    scales, step_size = torch.ones(count, rows), each[0] if transposed else 0.1
-    gpu.turn_cells(CellStep(points, blend, scales, order, cells, 1.0, step_size, "cayley", signed))
-
-
-def passes_over_rows(shape):
-    stack = torch.zeros(shape)
-    gpu.row_sizes(stack)
-    gpu.row_products(apart(stack), apart(stack.bfloat16()))
-    gpu.adopt(apart(stack), apart(stack.bfloat16()))
-    gpu.probe_generators(apart(stack), apart(stack), torch.ones(4, shape[1]), None, lambda s: s)
-
-
-def whitened_signs():
-    grams = gpu.sign_cells(torch.ones(1, 128, 9), order := torch.arange(128)[None], 2)
-    gpu.shrink_cells(torch.eye(128)[None], grams.zero_(), order, 0.4)
-
-
-def sampled_step(rows):
-    square, each = torch.ones(1, rows, rows), torch.ones(1, rows)
-    first = torch.zeros(rows, dtype=torch.int64)
-    scores = gpu.pair_scores(square, each, each)
-    gpu.proxy_scores(each, each, each)
-    gpu.draw_independently(scores, *gpu.water_level(scores, 1, 0.0), 2**62, 1)
-    gpu.pair_products(square, square, first, first + 1)
-    gpu.rotate_pairs(square, first, first + 1, each[0])
-    gpu.random_bits(2**62, rows, each)
-
-
-def plain_cells_of_one_column():
-    # A launch turns each size that equals 1 into a constant.
-    stack, order = Matrices.of(torch.ones(1, 2, 1)), torch.arange(2)[None]
-    gpu.turn_cells(CellStep(stack, Blend(stack), torch.ones(1, 2), order, 1, 1.0, 0.1, "cayley"))
-
-
-CASES = {
-    "the default": (6, lambda: default_step((3, 96, 96), 3)),
-    "cells of 128, wide and bfloat16": (
-        6,
-        lambda: default_step((2, 256, 50), 2, True, torch.bfloat16),
+# The KiB that one program may take.
+SHARED_MEMORY = {"sm75": 64, "sm80": 163, "sm86": 99, "sm90": 227, "gfx942": 64}
+EVERY = os.environ.get("GEOBIS_EVERY_GPU") == "1"
+pytestmark = [
+    pytest.mark.skipif(
+        os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing"
     ),
-    "signed cells of 64": (6, lambda: default_step((3, 192, 96), 3, signed=True)),
-    "whitened signs": (4, whitened_signs),
-    "rows": (5, lambda: passes_over_rows((2, 100, 32))),
-    "rows of one entry": (5, lambda: passes_over_rows((1, 1, 1))),
-    "one column": (3, plain_cells_of_one_column),
-    "sampled pairs": (11, lambda: sampled_step(33)),
-    "one sampled pair": (11, lambda: sampled_step(2)),
-}
+    pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION"),
+    pytest.mark.parametrize("architecture", SHARED_MEMORY if EVERY else ["sm75"]),
+]
+
+WIDE, WIDE_HALF = Form(transposed=True), Form(torch.bfloat16, True, aligned=False)
+# The largest cells of each kind, and sizes of 1, which a launch turns into constants.
+EXTREMES = [
+    ("turn_cells", (80, 128)),
+    ("turn_cells", (80, 64, True)),
+    ("turn_cells", (1, 16, False, WIDE, WIDE_HALF, None, (WIDE,))),
+    ("sign_cells", (80, 64)),
+    ("shrink_cells", (80, 64)),
+    ("row_products", (1,)),
+    ("probe_generators", (1, WIDE, WIDE_HALF, True)),
+    ("combine", (1, Form(), torch.float64, None, None)),
+    ("mix", (1, Form(), Form(), None, None)),
+]
 
 
-@pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION")
-@pytest.mark.parametrize("case", CASES)
-def test_compiles_for_sm90_without_tf32(case):
-    launches, run = CASES[case]
-    with compiling_for_sm90() as compiled:
-        run()
-    assert len(compiled) == launches
+def assert_fits(architecture, name, variant):
+    with compiling_for(architecture) as compiled:
+        getattr(gpu, name)(*getattr(trials._Scratch(CPU), name)(*variant))
+    assert compiled
     for kernel in compiled:
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= 99 * 1024, kernel.name
-        assert "tf32" not in kernel.asm["ptx"]
+        assert kernel.kernel
+        assert kernel.metadata.shared <= 1024 * SHARED_MEMORY[architecture], kernel.name
+        assert not any(rough in kernel.asm["llir"] for rough in ("tf32", "xf32")), kernel.name
+
+
+@pytest.mark.parametrize("case", [*((name, ()) for name in VARIANTS), *EXTREMES], ids=str)
+def test_each_kernel_fits_and_keeps_full_precision(architecture, case):
+    assert_fits(architecture, *case)
+
+
+@pytest.mark.skipif(not EVERY, reason="these are slow, and differ little from the others")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rule", RULES)
+def test_so_do_those_of_a_llama(monkeypatch, architecture, rule, dtype):
+    dry = as_on_a_gpu(monkeypatch, Dry())
+    llama_step(rule, dtype, 2)
+    for case in dry.variants:
+        assert_fits(architecture, *case)

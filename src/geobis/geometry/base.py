@@ -226,6 +226,10 @@ class Geometry(ABC):
     def correct(self, point: Tensor, over_rows: Seam | None = None) -> None:  # noqa: B027
         """Remove the drift of a point that is near the manifold, in place. It may be a shard."""
 
+    def drift_of(self, weights: Tensor, columns: Tensor, radii: Tensor | None) -> Tensor:
+        """What `correct` would take from just these columns, of multiples of points."""
+        raise TypeError(f"{self} does not drift.")
+
     def operands(self, points: Matrices, gradient: Matrices) -> tuple[Matrices, Matrices]:
         """The two as the methods below are to take them in one step, with any work they share."""
         return points, gradient

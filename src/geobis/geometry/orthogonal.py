@@ -33,6 +33,11 @@ def _excess(point: Tensor, begin: int, over_rows: Seam | None = None) -> Tensor:
     return gram
 
 
+def _bounded(excess: Tensor) -> Tensor:
+    """Far off the manifold the full correction would diverge."""
+    return excess.div_(torch.linalg.matrix_norm(excess, keepdim=True).clamp_(min=0.25) * 4)
+
+
 class Orthogonal(Geometry):
     """The Stiefel manifold XᴴX = I with the Euclidean metric; if square, the orthogonal group.
 
@@ -59,9 +64,13 @@ class Orthogonal(Geometry):
         for begin in range(0, point.shape[-1], PANEL):
             excess = _excess(point, begin, over_rows)
             excess[:, begin:] /= 2
-            # Far off the manifold the full correction would diverge.
-            excess /= torch.linalg.matrix_norm(excess, keepdim=True).clamp_(min=0.25) * 4
-            point[..., begin : begin + PANEL] -= point[..., : begin + PANEL] @ excess
+            point[..., begin : begin + PANEL] -= point[..., : begin + PANEL] @ _bounded(excess)
+
+    def drift_of(self, weights: Tensor, columns: Tensor, radii: Tensor | None) -> Tensor:
+        gram = weights.mH @ weights.index_select(2, columns)
+        own = torch.arange(gram.shape[1], device=gram.device)[:, None] == columns
+        excess = (gram if radii is None else gram / radii[..., None] ** 2) - own.to(gram.dtype)
+        return weights @ _bounded(torch.where(own.any(1, keepdim=True), excess / 2, excess))
 
     def size_count(self, rows: int, columns: int) -> int:
         # With one size for each row, a thin matrix's generator would no longer have low rank.

@@ -5,12 +5,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from geobis.kernels.transfers import is_capturing
+
 
 def is_recording() -> bool:
     """Whether operations are being recorded for later, so that no value may be asked for."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return is_capturing()
 
 
 def anywhere(flags: Tensor) -> bool:

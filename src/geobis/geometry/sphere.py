@@ -128,7 +128,7 @@ class SignedRows(Blocks):
     ) -> None:
         signs, products = self._signs(order, cells), self.kernels.row_products
         keep, gain = self._weights(products(signs, self.points), products(signs, signs), step_size)
-        self.kernels.combine(self.points, keep, signs, gain)
+        self.kernels.combine(self.points, keep, signs, gain, self.blend.healthy)
 
     def _signs(self, order: Tensor, cells: int) -> Matrices:
         followed = self.blend.gradient

@@ -1,12 +1,11 @@
 """The hot loops: `reference` states each in plain PyTorch, and `cpu` and `gpu` make them fast.
 
 Each of the three is a `protocol.Backend`. The fast ones are imported on first use, so importing
-geobis loads neither Numba nor Triton.
+geobis loads neither Numba nor Triton. `gpu` is reached only through `fallback`.
 """
 
-import warnings
+import os
 from functools import cache
-from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +15,14 @@ if TYPE_CHECKING:
     from geobis.kernels.protocol import Backend
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+HOST_DEVICES = ("cpu", "meta")
+# Triton has no compiler for earlier NVIDIA cards than Volta.
+LEAST_CAPABILITY = (7, 0)
+
+
+def is_accelerated(tensor: Tensor) -> bool:
+    """Whether its device works through a queue, so that launches and waits are what costs."""
+    return tensor.device.type not in HOST_DEVICES
 
 
 def working_type(dtype: torch.dtype) -> torch.dtype:
@@ -36,18 +43,27 @@ def _select(device: torch.device, dtype: torch.dtype) -> "Backend":
             from geobis.kernels import cpu
 
             return cpu
-    if device.type == "cuda" and dtype == torch.float32 and find_spec("triton"):
-        # Triton needs a C compiler and a recent GPU, and finds out only when it launches.
-        try:
-            from geobis.kernels import gpu
+    return _on_gpu(device) if device.type == "cuda" and dtype == torch.float32 else reference
 
-            gpu.row_sizes(torch.ones(1, 1, device=device, dtype=torch.float32))
-        except Exception as error:
-            message = f"geobis uses plain PyTorch on {device}, which is slower. Triton: {error}"
-            warnings.warn(message, RuntimeWarning, stacklevel=1)
-        else:
-            return gpu
-    return reference
+
+@cache
+def _on_gpu(device: torch.device) -> "Backend":
+    from geobis.kernels.fallback import WithFallback
+    from geobis.kernels.trials import described
+
+    kernels = WithFallback(device)
+    if os.environ.get("GEOBIS_TRITON") == "0":
+        kernels.reason = "as GEOBIS_TRITON=0 asks"
+        return kernels
+    try:
+        from geobis.kernels import gpu
+
+        if not torch.version.hip and torch.cuda.get_device_capability(device) < LEAST_CAPABILITY:
+            raise RuntimeError("the GPU is too old")
+        kernels.fast = gpu
+    except Exception as error:
+        kernels.warn(f"in place of Triton ({described(error)})")
+    return kernels
 
 
 def backend(tensor: Tensor) -> "Backend":

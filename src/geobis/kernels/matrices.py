@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from geobis import kernels
-from geobis.kernels import HALF_TYPES
+from geobis.kernels import HALF_TYPES, is_accelerated
 
 if TYPE_CHECKING:
     from geobis.kernels.operands import Seam
+
+# At an address that is a multiple of this, a GPU loads several entries at once.
+ALIGNMENT = 16
 
 
 def is_wrapper(tensor: Tensor) -> bool:
@@ -28,6 +32,14 @@ def is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
         and tensor.is_contiguous()
         and not (tensor.is_neg() or tensor.is_conj())
         and tensor.data_ptr() != 0
+    )
+
+
+def is_gapless(tensor: Tensor) -> bool:
+    """Whether its entries fill their memory in some order, as those of a channels-last one do."""
+    return (
+        tensor.is_contiguous()
+        or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
     )
 
 
@@ -63,6 +75,15 @@ class Matrices:
         """The same memory, as these multiples of points."""
         return Matrices(self.parts, self.shape, self.transposed, radii)
 
+    def of_members(self, chosen: Sequence[bool]) -> "Matrices":
+        """The same memory, for the chosen ones of as many equal shares."""
+        stored, radii = self.stored, self.radii
+        shares = stored.stacks() if self.parts[1:] else stored.stacks()[0].chunk(len(chosen))
+        if radii is not None:
+            radii = torch.cat(list(compress(radii.chunk(len(chosen)), chosen)))
+        shape = self.count // len(chosen) * sum(chosen), self.rows, self.columns
+        return Matrices(list(compress(shares, chosen)), shape, self.transposed, radii)
+
     @property
     def local(self) -> "Matrices":
         """The matrices that this process holds."""
@@ -78,6 +99,11 @@ class Matrices:
         if not self.transposed:
             return self
         return Matrices(self.parts, (self.count, self.columns, self.rows))
+
+    @cached_property
+    def least_aligned(self) -> Tensor:
+        """A part whose address is aligned only if they all are."""
+        return max(self.parts, key=lambda part: part.data_ptr() % ALIGNMENT)
 
     def stacks(self) -> list[Tensor]:
         """Each part, viewed as a stack of its own."""
@@ -101,9 +127,10 @@ class Matrices:
         if self.is_tensor:
             return self.tensor
         stack = self.like.new_empty(self.shape)
-        if not self.transposed:
-            return torch.cat(self.stacks(), out=stack)
-        self.kernels.transpose(self.stored, Matrices.of(stack))
+        if self.transposed:
+            self.kernels.transpose(self.stored, Matrices.of(stack))
+        else:
+            torch._foreach_copy_(stack.chunk(len(self.parts)), self.stacks())
         return stack
 
     def write(self, stack: Tensor) -> None:
@@ -134,8 +161,8 @@ class Matrices:
         self, correct: Callable[[Tensor, "Seam | None"], None], healthy: Tensor | None
     ) -> None:
         """Make nearly orthonormal columns orthonormal, given what does so to a tensor in place."""
-        # Small matrices are quicker together, and large ones should not be copied.
-        together = self.rows * self.columns <= 2**16
+        # Small matrices are quicker together, and on the host large ones should not be copied.
+        together = self.rows * self.columns <= 2**16 or is_accelerated(self.like)
         for stack in [self.read()] if together else self.stacks():
             corrected = stack if healthy is None else stack.clone()
             correct(corrected, None)

@@ -51,7 +51,7 @@ class Blend(NamedTuple):
     followed: Mix = JUST_GRADIENT
     #: If this is `followed` itself, one array can hold both. Any shares are those of `followed`.
     stored: Mix = JUST_MOMENTUM
-    #: What moves along with the points, after the update: the momentum, as a rule.
+    #: What moves along with the points, after the update. Any momentum is among them.
     carried: Sequence[Matrices] = ()
     #: If this flag on the device is given and false, nothing may be written.
     healthy: Tensor | None = None

@@ -39,7 +39,7 @@ class Backend(Protocol):
     ) -> None:
         """targets ← keep·targets + gain·sources, with a number for each row or matrix.
 
-        If the flag `healthy` is false, `keep` counts as 1.
+        If the flag `healthy` is false, nothing changes.
         """
 
     def transpose(self, sources: Matrices, targets: Matrices) -> None:
@@ -71,7 +71,8 @@ class Backend(Protocol):
         """Each generator row's root mean square product with the rows of `probes`.
 
         The probes are real, each is contiguous, and their number is a multiple of four. One seam
-        takes the sums over rows, Xᴴz and Vᴴz, and the other the products, which sum over columns.
+        takes the sums over rows, Xᴴz and Vᴴz, of shape (count, 2, probes, columns). The other takes
+        the products, which sum over columns, of shape (count, rows, probes).
         """
 
     def turn_cells(self, step: CellStep) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from geobis.kernels import is_accelerated
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import (
     GENERATOR_CAP,
@@ -29,6 +30,7 @@ from geobis.kernels.operands import (
 from geobis.kernels.pairs import cell_slots
 from geobis.kernels.rotations import INCREMENTS
 from geobis.kernels.signs import matrix_sign, skew_sign
+from geobis.kernels.transfers import upload
 
 ASYNCHRONOUS = False
 # Entries taken at once where temporaries of the whole size would outweigh the weight.
@@ -53,19 +55,14 @@ def random_orders(
     keys: Sequence[int], count: int, rows: int, like: Tensor, turn: Tensor | None = None
 ) -> Tensor:
     skipped = 0 if turn is None else turn.long() * (count * rows) * GOLDEN
-    bits = torch.cat([random_bits(key + skipped, count * rows, like) for key in keys])
+    bits = random_bits(upload(keys, like.device)[:, None] + skipped, count * rows, like)
     return bits.view(-1, rows).argsort()
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
-    def peak(tensor: Tensor) -> Tensor:
-        if not tensor.numel():
-            return tensor.real.new_zeros(())
-        real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-        return torch.stack(real.aminmax()).abs().max()
-
-    found = [peak(tensor).to(tensors[0].device, precise(tensors[0])) for tensor in tensors]
-    return torch.stack(found)
+    real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
+    filled = [tensor if tensor.numel() else tensor.new_zeros(1) for tensor in real]
+    return torch.stack(torch._foreach_norm(filled, math.inf))
 
 
 def row_sizes(matrices: Tensor) -> Tensor:
@@ -90,25 +87,28 @@ def combine(
     stack, real = targets.read(), targets.like.dtype.to_real()
     stack *= gated(healthy, keep, 1.0)[..., None].to(real)
     if sources is not None and gain is not None:
-        stack.addcmul_(sources.read(), gain[..., None].to(real))
+        added = gated(healthy, sources.read(), 0.0)
+        stack.addcmul_(added, gated(healthy, gain, 0.0)[..., None].to(real))
     targets.write(stack)
 
 
 def transpose(sources: Matrices, targets: Matrices) -> None:
-    torch._foreach_copy_(targets.stacks(), sources.read().mT.chunk(len(targets.parts)))
+    turned, parts = sources.read().mT, len(targets.parts)
+    # A list is copied in one launch only if each pair lies alike in memory.
+    torch._foreach_copy_(
+        targets.stacks(), (turned.contiguous() if parts > 1 else turned).chunk(parts)
+    )
 
 
 def adopt(masters: Matrices, halves: Matrices) -> Tensor:
-    changed = []
-    for master, half in zip(masters.stacks(), halves.stacks(), strict=True):
-        differs = master.to(half.dtype) != half
-        master.copy_(torch.where(differs, half, master))
-        changed.append(differs.any(2))
-    return torch.cat(changed)
+    exact, rounded = masters.read(), halves.read()
+    differs = exact.to(halves.parts[0].dtype) != rounded
+    masters.write(torch.where(differs, rounded, exact))
+    return differs.any(2)
 
 
-def _by_matrix(weight: float | Tensor) -> float | Tensor:
-    return weight.view(-1, 1, 1) if isinstance(weight, Tensor) else weight
+def _by_matrix(weight: float | Tensor, dtype: torch.dtype | None = None) -> float | Tensor:
+    return weight.view(-1, 1, 1).to(dtype) if isinstance(weight, Tensor) else weight
 
 
 def mix_tensors(
@@ -117,7 +117,7 @@ def mix_tensors(
     """`mix`, for tensors of any one shape."""
 
     def mixed(weights: Mix, out: Tensor | None = None) -> Tensor:
-        old, new = map(_by_matrix, weights.weights())
+        old, new = (_by_matrix(weight, momentum.dtype) for weight in weights.weights())
         total = torch.mul(momentum, old, out=out)
         return (
             total.add_(gradient * new)
@@ -140,7 +140,7 @@ def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = Non
     if points is not None and along is not None:
         gradient = gradient.addcmul(points.read(), along[..., None].to(gradient.dtype), value=-1)
     if blend.momentum is None:
-        followed = gradient * _by_matrix(blend.followed.weights()[1])
+        followed = gradient * _by_matrix(blend.followed.weights()[1], gradient.dtype)
     else:
         momentum, weights = blend.momentum.stored.read(), (blend.followed, blend.stored)
         followed = mix_tensors(momentum, gradient, *weights, blend.healthy)
@@ -158,9 +158,9 @@ def probe_generators(
 ) -> Tensor:
     point, vector = points.read(), vectors.read()
     columns = probes.T.to(point.dtype)
-    sums = torch.stack([point.mH @ columns, vector.mH @ columns])
-    sums = over_rows(sums) if over_rows else sums
-    products = vector @ sums[0] - point @ sums[1]
+    sums = torch.stack([(point.mH @ columns).mT, (vector.mH @ columns).mT], 1)
+    sums = (over_rows(sums) if over_rows else sums).mT
+    products = vector @ sums[:, 0] - point @ sums[:, 1]
     return row_sizes(over_columns(products) if over_columns else products)
 
 
@@ -271,7 +271,7 @@ def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
     return taken @ taken.mT
 
 
-def shrinking(grams: Tensor, share: float) -> Tensor:
+def _shrinking(grams: Tensor, share: float) -> Tensor:
     """share·(I + Γ)⁻¹(I − Γ), which is that share of a Cayley transform."""
     factors = INCREMENTS["cayley"](-2 * grams)
     factors.diagonal(dim1=-2, dim2=-1).add_(1)
@@ -280,11 +280,12 @@ def shrinking(grams: Tensor, share: float) -> Tensor:
 
 def shrink_cells(matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
     cells = _Cells(order, grams.shape[1], ordered=True)
-    cells.add(matrices, shrinking(grams, share) @ cells.take_padded(matrices))
+    cells.add(matrices, _shrinking(grams, share) @ cells.take_padded(matrices))
 
 
 def _chunks(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    rows = max(CHUNK // stacks[0][:, 0].numel(), 1)
+    entries = CHUNK * (16 if is_accelerated(stacks[0]) else 1)
+    rows = max(entries // stacks[0][:, 0].numel(), 1)
     return zip(*(stack.split(rows, 1) for stack in stacks), strict=True)
 
 

@@ -107,6 +107,18 @@ def _local_blend(blend: Any) -> Blend:
     return blend._replace(gradient=blend.gradient.local, momentum=momentum, carried=carried)
 
 
+def _once(seam: Seam) -> Seam:
+    """If a kernel fails past its seam, the twin comes by again, and no other process does."""
+    found: list[Tensor] = []
+
+    def remembered(sums: Tensor) -> Tensor:
+        if not found:
+            found.append(seam(sums))
+        return found[0]
+
+    return remembered
+
+
 class _Kernels:
     """As much of a backend as the default step asks for: the local one, and sums across shards."""
 
@@ -124,11 +136,11 @@ class _Kernels:
         targets.local.scale(keep, healthy)
 
     def probe_generators(self, points: Shards, vectors: Shards, probes: Tensor) -> Tensor:
-        local = points.local
+        local, seam = points.local, _once(self.add_up)
         if not points.cuts_rows:
-            return local.kernels.probe_generators(local, vectors.local, probes, None, self.add_up)
+            return local.kernels.probe_generators(local, vectors.local, probes, None, seam)
         own = probes.narrow(1, self.group.rank() * local.rows, local.rows)
-        sizes = local.kernels.probe_generators(local, vectors.local, own, self.add_up)
+        sizes = local.kernels.probe_generators(local, vectors.local, own, seam)
         everyones = [torch.empty_like(sizes) for _ in range(self.group.size())]
         distributed.all_gather(everyones, sizes, self.group)
         return torch.cat(everyones, 1)
@@ -142,4 +154,5 @@ class _Kernels:
         if step.points.cuts_rows:
             lending.turn_cells(step, local, blend, self.group)
         else:
-            local.kernels.turn_cells(step._replace(points=local, blend=blend, seam=self.add_up))
+            seam = _once(self.add_up)
+            local.kernels.turn_cells(step._replace(points=local, blend=blend, seam=seam))

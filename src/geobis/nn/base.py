@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from geobis.geometry.constraints import project_
 from geobis.geometry.layout import is_sharded
 from geobis.geometry.refusals import is_recording
+from geobis.kernels import is_accelerated
 from geobis.kernels.precision import full_precision
+from geobis.kernels.transfers import Download
 from geobis.nn.axes import Axis, Sizes, for_each_axis, paddings_of, whole
-from geobis.nn.certificate import ADVICE, correction, is_spoilt
+from geobis.nn.certificate import ADVICE, Checked, correction, correction_on_device, spoilt_flag
 from geobis.nn.factors import build_kernel, factor_shapes, undo_delays_
 
 
@@ -23,6 +25,7 @@ class FactoredConvolution(nn.Module):
     dimensions: ClassVar[int]
     transposed: ClassVar[bool] = False
     _training_passes = 0
+    _watched: Download | None = None
 
     def __init__(
         self,
@@ -127,7 +130,11 @@ class FactoredConvolution(nn.Module):
 
     def _correction(self, name: str) -> Tensor:
         layer = f"{type(self).__name__}({self.in_channels}, {self.out_channels})"
-        return correction(getattr(self, name), layer, name)
+        factor = getattr(self, name)
+        if type(factor) is not nn.Parameter or is_recording() or not is_accelerated(factor):
+            return correction(factor, layer, name)
+        checked: dict[str, Checked] = vars(self).setdefault("_checked", {})
+        return correction_on_device(factor, layer, name, checked)
 
     def _kernel(self) -> Tensor:
         """The kernel for a forward pass. Evaluation keeps it until a factor changes."""
@@ -141,7 +148,10 @@ class FactoredConvolution(nn.Module):
             return self._built(certified=True)
         if any(type(factor) is not nn.Parameter or factor.is_meta for factor in factors):
             return self._built(certified=True)
-        # Values are compared, since a write through `.data` leaves no other trace.
+        # Values are compared, since a write through `.data` leaves no other trace. On a GPU that
+        # would make the host wait.
+        if is_accelerated(factors[0]):
+            return self._built(certified=True)
         if self._kept is None or not all(map(_same, factors, self._kept[0])):
             with torch.inference_mode(False), torch.no_grad():
                 self._kept = [factor.clone() for factor in factors], self._built(certified=True)
@@ -150,18 +160,26 @@ class FactoredConvolution(nn.Module):
     def _watch(self, factors: list[Tensor]) -> None:
         """Check the 1st, 2nd, 4th, 8th… pass of training. To check each would cost a third more."""
         self._training_passes += 1
-        if self._training_passes.bit_count() == 1 and any(map(is_spoilt, factors)):
+        watched, self._watched = self._watched, None
+        if self._training_passes.bit_count() == 1 and not factors[0].is_meta:
+            fresh = Download(torch.stack(list(map(spoilt_flag, factors))))
+            # A GPU's answer is read in the next pass.
+            watched, self._watched = (
+                (watched, fresh) if is_accelerated(factors[0]) else (fresh, None)
+            )
+        if watched and any(watched.read()):
             warnings.warn(f"{self} is no longer orthogonal. {ADVICE}", RuntimeWarning, stacklevel=1)
 
     def train(self, mode: bool = True) -> Self:
         """As for any module. Entering evaluation raises if a factor has left its manifold."""
+        vars(self).pop("_checked", None)
         for name in () if mode else self.factor_names:
             self._correction(name)
         self._kept = None
         return super().train(mode)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_kept": None}
+        return {**super().__getstate__(), "_kept": None, "_checked": {}, "_watched": None}
 
     @torch.no_grad()
     def _filled(self, kind: Any, **arguments: Any) -> nn.Module:

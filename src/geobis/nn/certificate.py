@@ -1,5 +1,7 @@
 """Checking a layer's factors, and taking out what little the check lets through."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -28,24 +30,48 @@ def _excess(tall: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return excess, ~(excess.abs().amax() <= tolerance_of(dtype))
 
 
-def is_spoilt(factor: Tensor) -> bool:
+def spoilt_flag(factor: Tensor) -> Tensor:
     """Whether the factor is off its manifold."""
-    return anywhere(_excess(_tall(factor), factor.dtype)[1])
+    return _excess(_tall(factor), factor.dtype)[1]
 
 
-def correction(factor: Tensor, layer: str, name: str) -> Tensor:
+def correction(factor: Tensor, layer: str, name: str, waits: bool = True) -> Tensor:
     """What to take from a factor so that it stretches nothing, or a `RuntimeError`.
 
     The check bounds each entry of XᵀX − I, and many small ones add up. But one Newton–Schulz step
-    takes a singular value σ ≤ 2 to σ(3 − σ²)/2, which is at most 1.
+    takes a singular value σ ≤ 2 to σ(3 − σ²)/2, which is at most 1. Unless it `waits` to learn
+    of the check, a factor that fails gives NaN.
     """
     excess, spoilt = _excess(tall := _tall(factor), factor.dtype)
     change = tall @ excess / 2
-    if not (is_recording() or anywhere(~excess.isfinite())) and anywhere(spoilt):
+    if waits and not (is_recording() or anywhere(~excess.isfinite())) and anywhere(spoilt):
         values = decomposed(torch.linalg.svdvals, tall).square()
         spoilt = (values > 1 + tolerance_of(factor.dtype)) | (values < LEAST_OF_AN_AVERAGE**2)
         change, spoilt = tall - polar_factor(tall), spoilt.any()
-    refuse(spoilt, f"{layer} is no longer orthogonal: its {name} is off. {ADVICE}", RuntimeError)
+    if waits:
+        message = f"{layer} is no longer orthogonal: its {name} is off. {ADVICE}"
+        refuse(spoilt, message, RuntimeError)
     # A trace keeps no check, and its weights can still change.
     change = change.masked_fill(spoilt, torch.nan)
     return change.mT if factor.shape[-2] < factor.shape[-1] else change
+
+
+class Checked(NamedTuple):
+    """A factor as it was when the host last waited for its check, and its correction then."""
+
+    stamp: tuple[object, ...]
+    values: Tensor
+    change: Tensor
+
+
+def correction_on_device(factor: Tensor, layer: str, name: str, kept: dict[str, Checked]) -> Tensor:
+    """`correction`, which waits only when PyTorch has seen a write to the factor.
+
+    A write through `.data` is found on the device, which can mend rounding, but no average.
+    """
+    stamp = factor.is_inference() or factor._version, factor.data_ptr(), factor.dtype, factor.shape
+    if name not in kept or kept[name].stamp != stamp:
+        kept[name] = Checked(stamp, factor.detach().clone(), correction(factor, layer, name))
+        return kept[name].change
+    unchanged = (factor == kept[name].values).all()
+    return torch.where(unchanged, kept[name].change, correction(factor, layer, name, waits=False))

@@ -8,6 +8,7 @@ touches.
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -15,15 +16,18 @@ from torch import Tensor
 
 from geobis.designs.base import Allowance
 from geobis.designs.catalogue import DESIGNS
+from geobis.designs.stream import Stream
 from geobis.geometry.base import Blocks, Direction
 from geobis.geometry.layout import Layout, local_part
-from geobis.kernels import HALF_TYPES, working_type
+from geobis.kernels import HALF_TYPES, is_accelerated, working_type
 from geobis.kernels.matrices import Matrices, is_plain
-from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, gated, widen
+from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, precise, widen
 from geobis.kernels.shards import Pieces, Shards
+from geobis.kernels.transfers import upload
 from geobis.optim.binding.checks import Checked
 from geobis.optim.binding.members import SLOTS, State
 from geobis.optim.binding.passes import Pass
+from geobis.optim.drift import correct_in_turn, correct_members
 from geobis.optim.guard import LARGEST_GRADIENT, Clearance
 from geobis.optim.masters import round_masters
 
@@ -36,6 +40,7 @@ LONGEST_GAIN_STEP = 0.5
 RADIUS_BOUNDS = 1e-15, 1e15
 # A smaller share of a gradient is not told from the rounding of the sums that project it.
 ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-7}
+_STEP = itemgetter("step")
 
 
 def _shard_of(layout: Layout, group: Any) -> Layout:
@@ -92,6 +97,7 @@ class Stage:
         table = each.geometry.rowwise and not layout.transposed
         #: Its kernels take several tensors at once, and transposed ones as they are.
         self.as_stored = unread and (each.takes_shards(rule) or (table and not first.is_complex()))
+        self.takes_halves = not each.geometry.rowwise or (rule.signed and is_accelerated(first))
         #: A sparse gradient's rows are the table's.
         self.by_rows = table and first.shape == (layout.rows, layout.columns)
         #: For each operand, whether the tensors' memory is just their entries.
@@ -143,10 +149,20 @@ class Batch:
         self.stage, self.states, self.options = stage, states, stage.options
         self.this_pass = each = stage.this_pass
         self.geometry, self.plan, self.healthy = each.geometry, each.plan, clearance.healthy
-        #: A float and an int, or inside a CUDA graph tensors.
-        self.lr, self.step = lr, states[0]["step"]
+        self.rehearses, self.counts = clearance.rehearses, list(map(_STEP, states))
+        #: A float and the least of the members' counts, or inside a CUDA graph tensors.
+        self.lr, self.step = lr, min(self.counts)
+        #: The same, or where members have missed steps a count for each matrix.
+        self.steps: Any = self.step
+        if uneven := max(self.counts) > self.step:
+            counts = [count for count in self.counts for _ in range(stage.layout.count)]
+            self.steps = upload(counts, stage.real["device"]).to(precise(stage.parameters[0]))
         if clearance.elapsed is not None:
-            self.step = clearance.elapsed + self.step
+            self.step, self.steps = clearance.elapsed + self.step, clearance.elapsed + self.steps
+        if uneven and clearance.elapsed is None:
+            self.stream = Stream(*map(tuple.__add__, stage.names, zip(self.counts, strict=True)))
+        else:
+            self.stream = Stream(*stage.names, step=self.step)
         self.moves = isinstance(lr, Tensor) or lr > 0
         #: The stacks and the numbers that were asked for, and how to store those that are copies.
         self._opened: dict[str, Any] = {}
@@ -171,10 +187,10 @@ class Batch:
         if each.constraint.radius != 1:
             points = points.at(self._measured_radii(points) if stage.radii is None else stage.radii)
         self.points, self.gradient = self.geometry.operands(points, gradient)
-        #: The steps that the moments have seen. After a reset of some rows, a number for each.
-        self.ages = self.step
+        #: The steps that the moments have seen: one number, or for each matrix or row.
+        self.ages = self.steps[:, None] if uneven else self.steps
         if stage.was_reset:
-            self.ages = self.step - widen(self.numbers("reset_step"))
+            self.ages = self.ages - widen(self.numbers("reset_step", changes=False))
 
     def _measured_radii(self, weights: Matrices) -> Tensor:
         radii = self.geometry.radii(weights)
@@ -190,7 +206,7 @@ class Batch:
             tensors = list(map(local_part, tensors))
         if (plain := stage.plain.get(name)) is None:
             dtype = tensors[0].dtype
-            fits = not layout.part and not (self.geometry.rowwise and dtype in HALF_TYPES)
+            fits = not layout.part and (stage.takes_halves or dtype not in HALF_TYPES)
             plain = stage.plain[name] = fits and all(is_plain(each, dtype) for each in tensors)
         if plain:
             stored = used = Matrices(tensors, stage.shape, layout.transposed)
@@ -225,13 +241,15 @@ class Batch:
             )
         return self._opened[name]
 
-    def numbers(self, name: str) -> Tensor:
-        """Any other state, for all the matrices, to be changed in place."""
+    def numbers(self, name: str, changes: bool = True) -> Tensor:
+        """Any other state, for all the matrices, to be changed in place or else only read."""
         if name not in self._opened:
             stage, key = self.stage, self.stage.keys[name]
             held = stage.stacks[key] if key in stage.stacks else stage.stack(key, self.states)
             if self._touched is not None:
                 held = held.index_select(1, self._touched)
+            if not changes:
+                return held
             self._opened[name] = held if self.healthy is None else held.clone()
         return self._opened[name]
 
@@ -293,13 +311,11 @@ class Batch:
         points, interval, touched = self.points, self.plan.correction_interval, self._touched
         if not self.moves:
             self._copies.pop("weight", None)
-        # A CUDA graph cannot branch, and so never corrects.
-        elif interval and not isinstance(self.step, Tensor) and self.step % interval == 0:
-            if points.radii is not None:
-                points.scale(1 / points.radii, self.healthy)
-            points.correct(self.geometry.correct, self.healthy)
-            if points.radii is not None:
-                points.scale(points.radii, self.healthy)
+        elif interval and isinstance(self.step, Tensor):
+            correct_in_turn(self.geometry, points, self.step, interval, self.healthy)
+        elif interval and (self.steps is not self.step or self.step % interval == 0):
+            due = [count % interval == 0 for count in self.counts]
+            correct_members(self.geometry, points, due, self.healthy)
         if self.moves and self._growth is not None:
             points.scale(self._growth, self.healthy)
         for source, stored, whole, used in self._copies.values():
@@ -314,10 +330,10 @@ class Batch:
         ):
             if isinstance(values, Tensor):
                 held = self.stage.stacks[self.stage.keys[name]]
-                if touched is None:
-                    held.copy_(gated(self.healthy, values, held))
-                else:
+                if touched is not None:
                     held.index_copy_(1, touched, values)
+                elif self.healthy is not None:
+                    torch.where(self.healthy, values, held, out=held)
         if self.moves:
             if "master" in self.states[0]:
                 round_masters(self.stage.parameters, self.states)

@@ -12,22 +12,23 @@ from torch import Tensor
 
 from geobis.designs.catalogue import DESIGNS
 from geobis.geometry.layout import local_part
-from geobis.kernels import HALF_TYPES, backend
+from geobis.kernels import HALF_TYPES, is_accelerated
 from geobis.kernels.matrices import is_wrapper
 from geobis.optim.binding.checks import Checked, check_tensors, readable_gradient
 from geobis.optim.binding.fingerprints import Fingerprint, fingerprint
 from geobis.optim.binding.groups import Group, about, check_on_manifold, check_statistics, replan
 from geobis.optim.binding.members import Member, State, members_of
 from geobis.optim.binding.sharding import shard_group
+from geobis.optim.free import FreeProgram, kind_of
 from geobis.optim.guard import Guard, obeys_flag
 from geobis.optim.masters import has_fitting_master
-from geobis.optim.program import FreeProgram, Lot, Program
+from geobis.optim.program import Lot, Program
 from geobis.optim.rule import Rule, rate_of
 
 # The most entries in a batch of several parameters. It then stays in cache between its passes.
 BATCH_ENTRIES = 2**21
-# Where launches or collectives count for more. A GPU launch has each address as an argument.
-LARGE_BATCH_ENTRIES, LARGE_BATCH_MEMBERS = 2**27, 64
+# Where launches or collectives count for more. This bounds the memory of a step's temporaries.
+LARGE_BATCH_ENTRIES = 2**27
 
 #: Each weight as it was when last seen on its manifold. If it differs, someone else wrote.
 Stamps = dict[Tensor, tuple[object, ...]]
@@ -76,7 +77,8 @@ class Binding:
                 gradient = parameter.grad
                 if gradient is not None and not (gradient.is_sparse and not gradient._nnz()):
                     state, place = states.get(parameter, {}), len(self.members)
-                    self.members.append(_checked(members[parameter], place, state, group, stamps))
+                    operands = members[parameter], place, state, group, stamps
+                    self.members.append(_checked(*operands, rule.signed))
             if own := self.members[first:]:
                 programs = list(_programs(own, states, group, rule))
                 self.groups.append(BoundGroup(group, programs, hyperparameters))
@@ -106,7 +108,9 @@ class Binding:
                 gradients[each.place] = readable_gradient(each.parameter)
 
 
-def _checked(member: Member, place: int, state: State, group: Group, stamps: Stamps) -> Checked:
+def _checked(
+    member: Member, place: int, state: State, group: Group, stamps: Stamps, signed: bool
+) -> Checked:
     parameter, name = member.parameter, member.name
     with about(name):
         regular = check_tensors(member, state)
@@ -118,7 +122,8 @@ def _checked(member: Member, place: int, state: State, group: Group, stamps: Sta
         recast = seen is not None and seen[0] in HALF_TYPES and seen[1:] == now[1:]
         if not recast and not has_fitting_master(parameter, state):
             check_on_manifold(parameter, name, group)
-    return Checked(member, *member[:4], place, regular, recast, trusted, obeys_flag(member, group))
+    obeys = obeys_flag(member, group, signed)
+    return Checked(member, *member[:4], place, regular, recast, trusted, obeys)
 
 
 def _programs(
@@ -127,18 +132,20 @@ def _programs(
     alike: dict[tuple[Any, object], list[Checked]] = defaultdict(list)
     if group["manifold"] == "euclidean":
         for each in members:
-            alike[None, FreeProgram.takes_as_stored(each)].append(each)
+            alike[None, kind_of(each)].append(each)
         yield from map(FreeProgram, alike.values())
         return
     for each in members:
         parameter, state = each.parameter, states.get(each.parameter, {})
         processes = shard_group(each.member, state, group, rule)
-        kind = each.passes, parameter.dtype, parameter.device, int(state.get("step", 0))
+        # On a GPU, weights that have missed steps would each cost launches of their own.
+        step = None if each.obeys_flag else int(state.get("step", 0))
+        kind = each.passes, parameter.dtype, parameter.device, step
         alike[processes, kind if processes or _may_join(each, group) else each.place].append(each)
     lots = [
         Lot(some, group, rule, processes)
         for (processes, _), like in alike.items()
-        for some in _split(like, processes)
+        for some in _split(like, processes, rule.signed)
     ]
     yield from map(Program, [lots] if group["share_budget"] else [[lot] for lot in lots])
 
@@ -154,15 +161,15 @@ def _may_join(member: Checked, options: Group) -> bool:
     )
 
 
-def _split(like: list[Checked], processes: Any) -> list[list[Checked]]:
+def _split(like: list[Checked], processes: Any, signed: bool) -> list[list[Checked]]:
     """Lots of a bounded size. Weights that share memory must take turns."""
     if len(like) == 1:
         return [like]
     weights = [local_part(member.parameter) for member in like]
     first, starts = weights[0], sorted(weight.data_ptr() for weight in weights)
     most = BATCH_ENTRIES // first.numel()
-    if processes or (like[0].passes[0].turns_small_cells and backend(first).ASYNCHRONOUS):
-        most = min(LARGE_BATCH_ENTRIES // first.numel(), LARGE_BATCH_MEMBERS)
+    if processes or (like[0].passes[0].is_replayable(signed) and is_accelerated(first)):
+        most = LARGE_BATCH_ENTRIES // first.numel()
     if not most or min(later - earlier for earlier, later in pairwise(starts)) < first.nbytes:
         most = 1
     return [like[begin : begin + most] for begin in range(0, len(like), most)]

@@ -1,6 +1,8 @@
 """A step inside a CUDA graph. Its replays run no Python, so the device counts them."""
 
+import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,24 +24,33 @@ class Replays:
         self._warm: set[Tensor] = set()
         self._captured: set[Tensor] = set()
 
-    def begin_capture(self, members: Sequence[Checked]) -> Tensor:
+    def begin_capture(
+        self, members: Sequence[Checked], groups: Sequence[Mapping[str, Any]], signed: bool
+    ) -> Tensor:
         """How far this step is beyond the host's step counts, if it can be replayed."""
         for member in members:
-            cells = all(each.turns_small_cells for each in member.passes)
+            cells = all(each.is_replayable(signed) for each in member.passes)
             if (
                 not (cells and member.obeys_flag)
                 or member.parameter.device != members[0].parameter.device
             ):
                 raise RuntimeError(
                     f"{member.name}: its step cannot be captured in a CUDA graph. That takes "
-                    "unsharded orthogonal or isospectral weights on one GPU, with Cayley "
-                    "cells of at most 128 rows. Capture the forward and backward passes alone."
+                    "unsharded weights on one GPU, with Cayley cells of at most 128 rows, or under "
+                    "Muon a fixed norm. Capture the forward and backward passes alone."
                 )
         stepped = {member.parameter for member in members}
         if stepped != self._warm or (self._captured and stepped != self._captured):
             raise RuntimeError(
                 "Take an ordinary optimizer.step() before capturing one in a CUDA graph, so that "
                 "the state exists. It and every graph must give gradients to the same parameters."
+            )
+        if any("initial_lr" in group and not isinstance(group["lr"], Tensor) for group in groups):
+            warnings.warn(
+                "A group's lr is a float, so replays of this CUDA graph will not follow its "
+                "scheduler. Make each group's lr a float32 tensor on the GPU.",
+                RuntimeWarning,
+                stacklevel=1,
             )
         assert self._taken is not None
         self._captured = self._warm

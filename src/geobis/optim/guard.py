@@ -16,7 +16,8 @@ from torch import Tensor
 
 from geobis.geometry.layout import is_sharded, local_part
 from geobis.kernels import backend, reference
-from geobis.kernels.matrices import is_plain
+from geobis.kernels.matrices import is_gapless, is_plain, is_wrapper
+from geobis.kernels.transfers import Download
 from geobis.optim.binding.checks import Checked
 from geobis.optim.binding.members import Member
 from geobis.optim.binding.passes import Pass
@@ -34,6 +35,10 @@ class Clearance(NamedTuple):
     healthy: Tensor | None
     #: Inside a CUDA graph: what to add to the host's step counts, on the device.
     elapsed: Tensor | None = None
+    #: Also launch what only later steps need, so that it is compiled and tried before any capture.
+    rehearses: bool = False
+    #: The opposite of `healthy`, as PyTorch's fused steps take it.
+    found_inf: Tensor | None = None
 
 
 class Guard:
@@ -45,7 +50,7 @@ class Guard:
         #: The host need not wait to learn whether the gradients are good.
         self.defers = one_device and all(each.obeys_flag for each in members)
         self._runs: dict[Any, list[int]] = {}
-        self._pending: tuple[Tensor, torch.cuda.Event | None] | None = None
+        self._pending: Download | None = None
 
     def inspect(self, gradients: Sequence[Tensor], elapsed: Tensor | None) -> Clearance | None:
         """Measure the gradients. None, with a warning, if the step is to be skipped."""
@@ -59,19 +64,16 @@ class Guard:
             return Clearance(max(listed), None)
         # The host never hears of a replay, so a bad one is skipped without a warning.
         if elapsed is None:
-            on_host, device = peaks.to("cpu", non_blocking=True), peaks.device
-            arrival = torch.cuda.current_stream(device).record_event() if peaks.is_cuda else None
-            self._pending = on_host, arrival
-        return Clearance(LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all(), elapsed)
+            self._pending = Download(peaks)
+        healthy = (peaks < LARGEST_GRADIENT).all()
+        return Clearance(LARGEST_GRADIENT, healthy, elapsed, found_inf=(~healthy).float())
 
     def settle(self, states: Mapping[Tensor, dict[str, Any]]) -> None:
         """Learn whether the device skipped the last step, and if so take back its step counts."""
         if self._pending is None:
             return
-        (peaks, arrival), self._pending = self._pending, None
-        if arrival is not None:
-            arrival.synchronize()
-        if culprits := self._culprits(peaks.double().numpy().tolist()):
+        peaks, self._pending = self._pending.read(), None
+        if culprits := self._culprits(peaks):
             for member in self._members:
                 if member.passes:
                     states[member.parameter]["step"] -= 1
@@ -120,7 +122,7 @@ def _warn(names: list[str]) -> None:
     )
 
 
-def obeys_flag(member: Member, options: Mapping[str, Any]) -> bool:
+def obeys_flag(member: Member, options: Mapping[str, Any], signed: bool) -> bool:
     """Whether this parameter's step can be turned off by a flag on its device."""
     parameter, gradient = member.parameter, member.parameter.grad
     if not backend(parameter).ASYNCHRONOUS or gradient is None:
@@ -128,15 +130,14 @@ def obeys_flag(member: Member, options: Mapping[str, Any]) -> bool:
     if gradient.layout is not torch.strided or is_sharded(parameter):
         return False
     if not member.passes:
-        # Only the fused Adam takes the flag, and it needs a weight with no gaps, like its gradient.
-        gapless = torch.empty_like(parameter, device="meta").stride()
-        return parameter.stride() == gradient.stride() == gapless
+        # Only the fused steps take the flag. They need a weight with no gaps, like its gradient.
+        alike = parameter.stride() == gradient.stride()
+        return alike and is_gapless(parameter) and not is_wrapper(parameter)
     if options["share_budget"] or options["statistics"]:
         return False
-    return all(map(_never_waits, member.passes))
+    return all(each.is_replayable(signed) or _draws_on_device(each) for each in member.passes)
 
 
-def _never_waits(each: Pass) -> bool:
+def _draws_on_device(each: Pass) -> bool:
     plan = each.plan
-    fixed = plan.design == "bernoulli" and plan.blocks == "givens" and plan.budget != "scheduled"
-    return fixed or each.turns_small_cells
+    return plan.design == "bernoulli" and plan.blocks == "givens" and plan.budget != "scheduled"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from geobis.geometry.layout import local_part
 from geobis.kernels import HALF_TYPES, backend
-from geobis.kernels.matrices import Matrices, is_plain
+from geobis.kernels.matrices import Matrices, is_gapless, is_plain
 from geobis.optim.binding.checks import Checked
 from geobis.optim.binding.members import State
 
@@ -58,6 +58,9 @@ def stepped_copy(member: Checked, state: State, recast: bool) -> Tensor:
     parameter, half = member.parameter, member.parameter.dtype in HALF_TYPES
     if half and not member.passes:
         master = state.get("master", parameter).float()
+        if master.stride() != parameter.stride() and is_gapless(parameter):
+            # A loaded one may come from a model that was stored otherwise.
+            master = torch.empty_like(parameter, dtype=master.dtype).copy_(master)
         kept = torch.where(master.to(parameter.dtype) == parameter, master, parameter)
         # In place, since a CUDA graph holds its address.
         state["master"] = master.copy_(kept)

@@ -6,8 +6,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from geobis.kernels import is_accelerated
 from geobis.kernels.matrices import is_wrapper
 from geobis.kernels.precision import stepping
+from geobis.kernels.transfers import is_capturing
 from geobis.optim.bind import Binding, Stamps, stamp
 from geobis.optim.binding.checks import check_state
 from geobis.optim.binding.fingerprints import fingerprint
@@ -64,7 +66,10 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         group = self.param_groups.pop()
         group.update({key: plain(group[key]) for key in self.defaults}, **optional_options(group))
         group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
-        rate_of(group)
+        rate, usual = rate_of(group), self.defaults["lr"]
+        if isinstance(usual, Tensor) and is_accelerated(usual) and type(group["lr"]) is not Tensor:
+            # Only a tensor carries a schedule into a CUDA graph.
+            group["lr"] = torch.full_like(usual, rate)
         rule = self._rule(group)
         plan_new_group(group, len(self.param_groups), self.defaults, rule.signed)
         if rule.normalised:
@@ -86,7 +91,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             raise RuntimeError(
                 "optimizer.step() needs real tensors. Call it outside FakeTensorMode."
             )
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        capturing = is_capturing()
         if self._replays.counts_on_device and not capturing:
             self._settle()
         self._statistics, groups, states = {}, self.param_groups, self.state
@@ -101,8 +106,12 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 binding.make_readable(gradients)
             for group in binding.groups:
                 group.read(self._rule, capturing)
-            elapsed = self._replays.begin_capture(binding.members) if capturing else None
+            elapsed = None
+            if capturing:
+                elapsed = self._replays.begin_capture(binding.members, groups, self._rule.signed)
             if clearance := binding.guard.inspect(gradients, elapsed):
+                if clearance.healthy is not None and not self._replays.counts_on_device:
+                    clearance = clearance._replace(rehearses=True)
                 for group in binding.groups:
                     for program in group.programs:
                         found = program.run(states, gradients, group.rule, group.lr, clearance)

@@ -7,16 +7,12 @@ it asks the tensors only for their addresses.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from geobis.analysis.statistics import step_statistics
 from geobis.designs.catalogue import DESIGNS
 from geobis.designs.pooled import Pooled
-from geobis.designs.stream import Stream
-from geobis.geometry.layout import local_part
 from geobis.kernels import HALF_TYPES, working_type
-from geobis.kernels.matrices import is_wrapper
 from geobis.optim.allowance import choose_allowance
 from geobis.optim.batch import Batch, Stage
 from geobis.optim.binding.checks import Checked
@@ -37,7 +33,7 @@ def step(batches: Sequence[Batch], rule: Rule, lr: Any) -> dict[str, float]:
             batch.grow(rule.advance_gain(batch))
     blocks = Pooled(parts) if first.options["share_budget"] else parts[0]
     design, allowance = first.stage.allowance or choose_allowance(batches, parts, rule)
-    draw = DESIGNS[design].draw(blocks, allowance, Stream(*first.stage.names, step=first.step))
+    draw = DESIGNS[design].draw(blocks, allowance, first.stream)
     if first.options["statistics"]:
         statistics = step_statistics(parts, blocks, design, allowance, draw)
     if first.moves:
@@ -49,7 +45,10 @@ def step(batches: Sequence[Batch], rule: Rule, lr: Any) -> dict[str, float]:
 
 
 class Lot:
-    """Parameters that agree in shape, type, device, plan and step count, and so step as one."""
+    """Parameters that agree in shape, type, device and plan, and so step as one.
+
+    They agree in their step counts too, unless they are on a GPU.
+    """
 
     def __init__(
         self, members: Sequence[Checked], options: Mapping[str, Any], rule: type[Rule], group: Any
@@ -61,12 +60,13 @@ class Lot:
         self.stages = [Stage(p, members, options, rule, group, stacks) for p in members[0].passes]
         self._fresh = True
 
-    def begin(self, states: States, gradients: Sequence[Tensor], counts: bool) -> tuple[Any, Any]:
+    def begin(
+        self, states: States, gradients: Sequence[Tensor], clearance: Clearance
+    ) -> tuple[Any, Any]:
         """Count a step, unless a CUDA graph does. Returns its own states and gradients."""
         own = list(map(states.__getitem__, self.parameters))
-        step = int(own[0].get("step", 0)) + counts
         for state in own:
-            state["step"] = step
+            state["step"] = int(state.get("step", 0)) + (clearance.elapsed is None)
         if self._fresh:
             for each, state in zip(self.members, own, strict=True):
                 each.member.follow(state)
@@ -80,6 +80,8 @@ class Lot:
             if not (self.half and trusted and adopt_writes(self.parameters, own)):
                 for each, state in zip(self.members, own, strict=True):
                     stepped_copy(each, state, self._fresh and each.recast)
+                if self.half and clearance.rehearses:
+                    adopt_writes(self.parameters, own)
         self._fresh, taken = False, list(map(gradients.__getitem__, self.places))
         if not self.stages[0].this_pass.last:
             # The first pass turns the gradient with the weight, and `.grad` must stay as it is.
@@ -100,7 +102,7 @@ class Program:
         report: dict[str, float] = {}
         begun = []
         for lot in self.lots:
-            begun.append((lot, *lot.begin(states, gradients, clearance.elapsed is None)))
+            begun.append((lot, *lot.begin(states, gradients, clearance)))
         for index in range(len(self.lots[0].stages)):
             batches = []
             for lot, own, taken in begun:
@@ -118,40 +120,3 @@ def _named(statistics: dict[str, float], stage: Stage) -> dict[str, float]:
         own = {**statistics, "constraint_error": each.constraint.violation(member.parameter)}
         report |= {f"{member.name}/{each.key(key, True)}": value for key, value in own.items()}
     return report
-
-
-class FreeProgram:
-    """The step of unconstrained parameters, which is the rule's own from `torch.optim`."""
-
-    def __init__(self, members: Sequence[Checked]) -> None:
-        self.members, self.parameters = members, [each.parameter for each in members]
-        self.places = [each.place for each in members]
-        self._as_stored, self._fresh = self.takes_as_stored(members[0]), True
-
-    @staticmethod
-    def takes_as_stored(member: Checked) -> bool:
-        """Whether the weight and its gradient need no copy, and lie alike in memory."""
-        weight: Any = member.parameter
-        plain = member.regular and weight.dtype not in HALF_TYPES and not is_wrapper(weight)
-        flagged = weight.is_neg() or weight.is_conj()
-        return plain and not flagged and weight.stride() == weight.grad.stride()
-
-    def run(
-        self, states: States, gradients: Sequence[Tensor], rule: Rule, lr: Any, clearance: Clearance
-    ) -> dict[str, float]:
-        """Take it. Half-precision weights go through their masters."""
-        own = list(map(states.__getitem__, self.parameters))
-        weights, taken = self.parameters, list(map(gradients.__getitem__, self.places))
-        if self._fresh or not self._as_stored:
-            weights = []
-            for place, (each, state) in enumerate(zip(self.members, own, strict=True)):
-                each.member.follow(state)
-                weights.append(stepped_copy(each, state, False).resolve_conj().resolve_neg())
-                taken[place] = local_part(taken[place]).to(weights[-1].dtype)
-            self._step, self._fresh = rule.bind_free(weights, taken, own), False
-        self._step(rule, weights, taken, own, lr, clearance)
-        for parameter, weight in zip(self.parameters, weights, strict=True):
-            if weight is not parameter:
-                parameter.copy_(weight)
-        torch.autograd.graph.increment_version(self.parameters)
-        return {}

@@ -6,13 +6,16 @@ declares its state and its traits, and nothing else knows one rule from another.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from geobis.geometry.base import Direction
+from geobis.geometry.layout import local_part
 from geobis.kernels import backend
+from geobis.kernels.matrices import is_wrapper
 from geobis.optim.batch import Batch
 from geobis.optim.binding.members import Slot, State
 from geobis.optim.binding.options import check_number, is_on
@@ -36,6 +39,28 @@ def rate_of(group: Mapping[str, Any], capturing: bool = False) -> Any:
         return 0.0
     check_number("lr", lr)
     return float(lr)
+
+
+def lay_out(
+    weights: list[Tensor], gradients: list[Tensor], states: list[State], keys: Iterable[str]
+) -> bool:
+    """Give free weights these states, laid out as they are. Says if a fused step can take them."""
+    # A fused kernel walks memory, so all its operands must be laid out alike.
+    fused = True
+    for weight, gradient, state in zip(weights, gradients, states, strict=True):
+        local = local_part(weight)
+        fused &= local.device.type in ("cpu", "cuda") and local.is_floating_point()
+        fused &= (
+            not (is_wrapper(local) or gradient.is_sparse) and local.stride() == gradient.stride()
+        )
+        for key in keys:
+            if key not in state:
+                state[key] = torch.zeros_like(weight)
+            # A loaded state may come from a model that was stored otherwise.
+            elif state[key].stride() != weight.stride():
+                state[key] = torch.empty_like(weight).copy_(state[key])
+            fused &= local_part(state[key]).stride() == local.stride()
+    return fused
 
 
 class Rule(ABC):

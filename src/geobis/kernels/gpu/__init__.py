@@ -1,7 +1,6 @@
 """Triton kernels for float32 on CUDA. `geobis.kernels.reference` says what each one computes."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
@@ -11,7 +10,7 @@ from torch import Tensor
 from geobis.kernels import reference
 from geobis.kernels.gpu import cells, givens, probes, rows, sampling
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import LARGEST_SMALL_CELL, CellStep
+from geobis.kernels.operands import LARGEST_SMALL_CELL, Blend, CellStep
 
 ASYNCHRONOUS = True
 
@@ -32,12 +31,12 @@ def _on_its_device(launcher: Callable[Arguments, Result]) -> Callable[Arguments,
 
 
 transpose = reference.transpose
-combine = reference.combine
-mix = reference.mix
+peaks = reference.peaks
 mix_in_frame = reference.mix_in_frame
 frame_sizes = reference.frame_sizes
 move_rows = reference.move_rows
 probe_generators = _on_its_device(probes.probe_generators)
+combine = _on_its_device(rows.combine)
 row_products = _on_its_device(rows.row_products)
 adopt = _on_its_device(rows.adopt)
 row_sizes = _on_its_device(rows.row_sizes)
@@ -51,8 +50,9 @@ water_level = _on_its_device(sampling.water_level)
 draw_independently = _on_its_device(sampling.draw_independently)
 
 
-def peaks(tensors: Sequence[Tensor]) -> Tensor:
-    return torch.stack(torch._foreach_norm(list(tensors), math.inf))
+def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = None) -> Matrices:
+    with torch.cuda.device_of(blend.gradient.like):
+        return rows.mix(blend, points, along)
 
 
 def turn_cells(step: CellStep) -> None:

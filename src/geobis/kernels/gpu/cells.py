@@ -6,7 +6,6 @@ Nothing is autotuned, since a rerun would repeat an in-place update.
 """
 
 from collections.abc import Sequence
-from functools import cache
 
 import torch
 import triton
@@ -14,183 +13,82 @@ import triton.language as tl
 from torch import Tensor
 
 from geobis.kernels import signs
-from geobis.kernels.gpu.parts import locate, tile
+from geobis.kernels.gpu import squares
+from geobis.kernels.gpu.parts import (
+    constant,
+    flag_of,
+    kernel,
+    locate,
+    number_of,
+    own,
+    stack_of,
+    tile,
+    weights_of,
+)
+from geobis.kernels.gpu.squares import cell_rows, square
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import GENERATOR_CAP, Blend, CellStep
 from geobis.kernels.pairs import cell_slots
-from geobis.kernels.reference import generators, shrinking
+from geobis.kernels.reference import generators
 
 # The sign of a larger cell needs more shared memory than a program has.
 LARGEST_SIGNED_CELL = 64
 # Columns in one program.
 SPAN = 512
-
-
-def launch_options(size: int) -> dict[str, int]:
-    """For cells of this size. They keep within the 99 KiB of shared memory of smaller GPUs."""
-    return {"num_warps": max(4, size // 8), "num_stages": 2 if size <= 64 else 1}
-
-
-def tile_width(size: int) -> int:
-    """The columns that a program takes at once."""
-    return 64 if size <= 64 else 32
+# A product with a cell's rows takes this many at once, to fit 64 KiB of shared memory.
+DEPTH = 16
 
 
 @triton.jit
-def _cell_rows(
-    order: tl.tensor, height: tl.tensor, cells: tl.tensor, SIZE: tl.constexpr
-) -> tl.tuple:
-    """This program's matrix, its rows there, and which of the SIZE slots are real."""
-    matrix, cell = tl.program_id(0) // cells, (tl.program_id(0) % cells).to(tl.int64)
-    slots = cell * height // cells + tl.arange(0, SIZE)
-    real = slots < (cell + 1) * height // cells
-    return matrix, tl.load(order + matrix.to(tl.int64) * height + slots, mask=real, other=0), real
+def _entries(source: tl.tuple, places: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Those of a matrix, or of a sum: (matrix, its weight), and at most one more such pair."""
+    entries = tl.load(source[0] + places, mask=inside, other=0.0).to(tl.float32)
+    if len(source) > 1:
+        entries *= source[1]
+    if len(source) > 2:
+        entries += source[3] * tl.load(source[2] + places, mask=inside, other=0.0).to(tl.float32)
+    return entries
 
 
-@triton.jit
-def _own(number: tl.tensor, matrix: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
-    """A number that is given for all matrices, or for `EACH`."""
-    if EACH:
-        number = tl.load(number + matrix)
-    return number
-
-
-@triton.jit
-def _square(index: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    slots = tl.arange(0, SIZE)
-    return (index.to(tl.int64) * SIZE + slots[:, None]) * SIZE + slots[None, :]
-
-
-@triton.jit
+@kernel("partial", "width")
 def products(
     gradients: tl.tuple,
     momenta: tl.tuple,
     points: tl.tuple,
-    order: tl.tensor,
-    partial: tl.tensor,
-    healthy: tl.tensor,
     weights: tl.tuple,
+    partial: tl.tensor,
+    order: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     cells: tl.tensor,
-    EACH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> None:
     """Mix one span of a cell's momentum and gradient, and multiply with that of the point."""
-    if healthy is not None:  # noqa: SIM102 (Triton settles the first as it compiles.)
-        if tl.load(healthy) == 0:
-            return
-    matrix, rows, real = _cell_rows(order, height, cells, SIZE)
-    count, total = tl.num_programs(0) // cells, tl.zeros((SIZE, SIZE), tl.float32)
-    gradient = locate(gradients, matrix, count, height * width)
-    point = locate(points, matrix, count, height * width)
+    matrix, total = tl.program_id(0) // cells, tl.zeros((SIZE, SIZE), tl.float32)
+    rows, real = cell_rows(order, height, cells, tl.arange(0, SIZE))
+    point = locate(points, matrix, height, width)
+    mixed: tl.tuple = locate(gradients, matrix, height, width), own(weights[1], matrix)
     if momenta is not None:
-        momentum = locate(momenta, matrix, count, height * width)
+        mixed = mixed[0], mixed[1], locate(momenta, matrix, height, width), own(weights[0], matrix)
     begin = tl.program_id(1) * SPAN
     for left in range(begin, tl.minimum(begin + SPAN, width), TILE):
         columns = left + tl.arange(0, TILE)
         places = tile(rows, columns, height, width, TRANSPOSED)
         inside = real[:, None] & (columns[None, :] < width)
-        new = tl.load(gradient + places, mask=inside, other=0.0).to(tl.float32)
-        followed = _own(weights[1], matrix, EACH) * new
-        if momenta is not None:
-            old = tl.load(momentum + places, mask=inside, other=0.0)
-            followed += _own(weights[0], matrix, EACH) * old
-            stored = _own(weights[2], matrix, EACH) * old + _own(weights[3], matrix, EACH) * new
-            tl.store(momentum + places, stored, mask=inside)
-        entries = tl.load(point + places, mask=inside, other=0.0)
-        total = tl.dot(followed, tl.trans(entries), total, input_precision="ieee")
+        entries = tl.trans(tl.load(point + places, mask=inside, other=0.0))
+        total = tl.dot(_entries(mixed, places, inside), entries, total, input_precision="ieee")
     index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
-    tl.store(partial + _square(index, SIZE), total)
+    tl.store(partial + square(index, SIZE), total)
 
 
 @triton.jit
-def _whitening(
-    gram: tl.tensor, quintics: tl.tensor, SIZE: tl.constexpr, STEPS: tl.constexpr
-) -> tl.tensor:
-    """The Q for which QF is the sign of F, from FFᵀ."""
-    slots = tl.arange(0, SIZE)
-    identity = (slots[:, None] == slots[None, :]).to(tl.float32)
-    bound = tl.sqrt(tl.sum(gram.to(tl.float64) * gram.to(tl.float64)))
-    bound = tl.where(bound > 1e-36, bound, 1.0).to(tl.float32)
-    gram, whole = gram / bound, identity / tl.sqrt(bound)
-    for step in range(STEPS):
-        factor = tl.load(quintics + 3 * step + 2) * tl.dot(gram, gram, input_precision="ieee")
-        factor += tl.load(quintics + 3 * step + 1) * gram + tl.load(quintics + 3 * step) * identity
-        whole = tl.dot(factor, whole, input_precision="ieee")
-        gram = tl.dot(tl.dot(factor, gram, input_precision="ieee"), factor, input_precision="ieee")
-    return whole
-
-
-@triton.jit
-def whiten(gram: tl.tensor, quintics: tl.tensor, SIZE: tl.constexpr, STEPS: tl.constexpr) -> None:
-    """Replace a cell's Gram matrix by Q − I."""
-    places, slots = _square(tl.program_id(0), SIZE), tl.arange(0, SIZE)
-    whole = _whitening(tl.load(gram + places), quintics, SIZE, STEPS)
-    tl.store(gram + places, whole - (slots[:, None] == slots[None, :]).to(tl.float32))
-
-
-@triton.jit
-def cayley(
-    partial: tl.tensor,
+def _turn(
+    source: tl.tuple,
     increment: tl.tensor,
     order: tl.tensor,
-    scales: tl.tensor,
-    step_sizes: tl.tensor,
-    quintics: tl.tensor,
-    cap: tl.tensor,
-    height: tl.tensor,
-    cells: tl.tensor,
-    spans: tl.tensor,
-    EACH: tl.constexpr,
-    SIZE: tl.constexpr,
-    STEPS: tl.constexpr,
-) -> None:
-    """Add up a cell's products, and write R − I, inverting by Gauss–Jordan in float64 registers.
-
-    If there are any `STEPS`, that many quintics take the generator to its sign first.
-    """
-    matrix, rows, real = _cell_rows(order, height, cells, SIZE)
-    slots, generator = tl.arange(0, SIZE), tl.zeros((SIZE, SIZE), tl.float32)
-    for span in range(spans):
-        corner = partial + (tl.program_id(0).to(tl.int64) * spans + span) * SIZE * SIZE
-        forward = tl.load(corner + slots[:, None] * SIZE + slots[None, :])
-        generator += forward - tl.load(corner + slots[:, None] + slots[None, :] * SIZE)
-    squares = tl.load(scales + matrix.to(tl.int64) * height + rows, mask=real, other=1.0)
-    squares = squares.to(tl.float64) * squares.to(tl.float64)
-    generator = generator.to(tl.float64) / tl.sqrt(squares[:, None] + squares[None, :])
-    norm = tl.sqrt(tl.sum(generator * generator))
-    if STEPS:
-        unit = (generator / tl.where(norm > 0, norm, 1.0)).to(tl.float32)
-        gram = tl.dot(unit, tl.trans(unit), input_precision="ieee")
-        unit = tl.dot(_whitening(gram, quintics, SIZE, STEPS), unit, input_precision="ieee")
-        generator = (0.5 * (unit - tl.trans(unit))).to(tl.float64)
-        norm = tl.sqrt(tl.sum(generator * generator))
-    step_size = _own(step_sizes, matrix, EACH)
-    identity = (slots[:, None] == slots[None, :]).to(tl.float64)
-    system = identity + generator * (0.5 * step_size / tl.maximum(norm * step_size / cap, 1.0))
-    for pivot in range(SIZE):
-        chosen = slots == pivot
-        row = tl.sum(tl.where(chosen[:, None], system, 0.0), 0)
-        column = tl.sum(tl.where(chosen[None, :], system, 0.0), 1)
-        value = tl.sum(tl.where(chosen, row, 0.0))
-        row = tl.where(chosen, 1.0, row) / value
-        others = tl.where(chosen[None, :], 0.0, system) - column[:, None] * row[None, :]
-        system = tl.where(chosen[:, None], row[None, :], others)
-    tl.store(
-        increment + _square(tl.program_id(0), SIZE), (2.0 * (system - identity)).to(tl.float32)
-    )
-
-
-@triton.jit
-def update(
-    stacks: tl.tuple,
-    increment: tl.tensor,
-    order: tl.tensor,
-    healthy: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     cells: tl.tensor,
@@ -198,67 +96,93 @@ def update(
     SIZE: tl.constexpr,
     TILE: tl.constexpr,
     SPAN: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> None:
-    """X ← X + (R − I)X on one span of a cell, in one of the stacks."""
-    if healthy is not None:  # noqa: SIM102
-        if tl.load(healthy) == 0:
-            return
-    matrix, rows, real = _cell_rows(order, height, cells, SIZE)
-    count, begin = tl.num_programs(0) // cells, tl.program_id(1) * SPAN
-    turned = locate(stacks[0], matrix, count, height * width)
-    for index in tl.static_range(1, len(stacks)):
-        if tl.program_id(2) == index:
-            turned = locate(stacks[index], matrix, count, height * width)
-    factors = tl.load(increment + _square(tl.program_id(0), SIZE))
+    """With X for the source's entries, write X + (R − I)X over its first matrix."""
+    slots, begin = tl.arange(0, SIZE), tl.program_id(1) * SPAN
+    rows, real = cell_rows(order, height, cells, slots)
+    factors = increment + (tl.program_id(0).to(tl.int64) * SIZE + slots[:, None]) * SIZE
     for left in range(begin, tl.minimum(begin + SPAN, width), TILE):
-        columns = left + tl.arange(0, TILE)
+        # The sum does not start from X, where each small term would lose its low bits.
+        columns, change = left + tl.arange(0, TILE), tl.zeros((SIZE, TILE), tl.float32)
+        for top in range(0, SIZE, DEPTH):
+            some = top + tl.arange(0, DEPTH)
+            others, taken = cell_rows(order, height, cells, some)
+            sources = tile(others, columns, height, width, TRANSPOSED)
+            terms = _entries(source, sources, taken[:, None] & (columns[None, :] < width))
+            change = tl.dot(tl.load(factors + some[None, :]), terms, change, input_precision="ieee")
         places = tile(rows, columns, height, width, TRANSPOSED)
         inside = real[:, None] & (columns[None, :] < width)
-        entries = tl.load(turned + places, mask=inside, other=0.0)
-        # Written as a subtraction, so that the compiler does not start the sum from X, where
-        # each small term would lose its low bits.
-        change = tl.dot(-factors, entries, input_precision="ieee")
-        tl.store(turned + places, entries - change, mask=inside)
+        turned = _entries(source, places, inside) + change
+        # Other threads may still be reading the rows that this one writes.
+        tl.debug_barrier()
+        tl.store(source[0] + places, turned, mask=inside)
 
 
-@cache
-def _quintics(device: torch.device) -> Tensor:
-    return torch.tensor(signs.QUINTICS, dtype=torch.float32, device=device)
+@kernel("increment", "width")
+def update(
+    stacks: tl.tuple,
+    mixed: tl.tuple,
+    increment: tl.tensor,
+    healthy: tl.tensor,
+    order: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    cells: tl.tensor,
+    TRANSPOSED: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    SPAN: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """On one span of a cell, update and turn any momentum, and then turn the other stacks."""
+    if tl.load(healthy) == 0:
+        return
+    matrix = tl.program_id(0) // cells
+    if mixed is not None:
+        old, new = locate(mixed[0], matrix, height, width), locate(mixed[1], matrix, height, width)
+        mix = old, own(mixed[2], matrix), new, own(mixed[3], matrix)
+        _turn(mix, increment, order, height, width, cells, TRANSPOSED, SIZE, TILE, SPAN, DEPTH)
+    for index in tl.static_range(len(stacks)):
+        one = (locate(stacks[index], matrix, height, width),)
+        _turn(one, increment, order, height, width, cells, TRANSPOSED, SIZE, TILE, SPAN, DEPTH)
 
 
 class _Launcher:
-    """Launches the two passes over the cells of stacks that are stored like `points`."""
+    """Launches the passes over the cells of stacks that are stored like `points`."""
 
-    def __init__(self, points: Matrices, order: Tensor, cells: int, healthy: Tensor | None) -> None:
-        self.points, self.order, self.healthy = points, order.contiguous(), healthy
-        self.size = max(16, triton.next_power_of_2(triton.cdiv(points.rows, cells)))
+    def __init__(self, points: Matrices, order: Tensor, cells: int) -> None:
+        self.points, self.order, device = points, order.contiguous(), order.device
+        self.size = size = max(DEPTH, triton.next_power_of_2(triton.cdiv(points.rows, cells)))
         self.grid = points.count * cells, triton.cdiv(points.columns, SPAN)
-        self.sizes, self.options = (*points.shape[1:], cells), launch_options(self.size)
-        self.constants = points.transposed, self.size, tile_width(self.size), SPAN
+        self.options = {"num_warps": max(4, size // 8), "num_stages": 2 if size <= 32 else 1}
+        self.quintics = constant(signs.QUINTICS, torch.float32, device)
+        tiles = points.transposed, size, 64 if size <= 64 else 32, SPAN
+        self._common = self.order, *points.shape[1:], cells, *tiles
+
+    def squares(self) -> Tensor:
+        """Room for a padded square matrix for each cell."""
+        return self.points.like.new_empty(self.grid[0], self.size, self.size)
 
     def products(self, blend: Blend) -> Tensor:
         """A partial sum for each cell and span."""
-        like, weights = self.points.like, [*blend.followed.weights(), *blend.stored.weights()]
-        if each := any(isinstance(weight, Tensor) for weight in weights):
-            shape = self.order.shape[:1]
-            weights = [w if isinstance(w, Tensor) else like.new_full(shape, w) for w in weights]
-        partial = like.new_empty(*self.grid, self.size, self.size)
-        stacks = [
-            stack and tuple(stack.parts) for stack in (blend.gradient, blend.momentum, self.points)
-        ]
-        operands = *stacks, self.order, partial, self.healthy, tuple(weights), *self.sizes, each
-        products[self.grid](*operands, *self.constants, **self.options)
+        partial = self.points.like.new_empty(*self.grid, self.size, self.size)
+        stacks = [each and stack_of(each) for each in (blend.gradient, blend.momentum, self.points)]
+        operands = *stacks, weights_of(blend, "followed"), partial
+        products[self.grid](*operands, *self._common, **self.options)
         return partial
 
-    def update(self, stacks: Sequence[Matrices], increments: Tensor) -> None:
-        operands = (
-            tuple(tuple(stack.parts) for stack in stacks),
-            increments,
-            self.order,
-            self.healthy,
-            *self.sizes,
-        )
-        update[*self.grid, len(stacks)](*operands, *self.constants, **self.options)
+    def update(self, increments: Tensor, blend: Blend | None = None) -> None:
+        """The one launch that writes to the operands."""
+        stacks: Sequence[Matrices] = [self.points, *(blend.carried if blend else ())]
+        mixed = None
+        if blend and blend.momentum:
+            assert blend.momentum in stacks
+            stacks = [each for each in stacks if each is not blend.momentum]
+            mixed = stack_of(blend.momentum), stack_of(blend.gradient), *weights_of(blend, "stored")
+        healthy = flag_of(blend.healthy if blend else None, self.points)
+        operands = tuple(map(stack_of, stacks)), mixed, increments, healthy
+        update[self.grid](*operands, *self._common, DEPTH, **self.options)
 
 
 def _signs_as_products(partial: Tensor, step: CellStep) -> Tensor:
@@ -274,7 +198,7 @@ def _signs_as_products(partial: Tensor, step: CellStep) -> Tensor:
 def turn_cells(step: CellStep) -> None:
     """Three launches, for any number of matrices."""
     points, scales, size = step.points, step.scales.contiguous(), step.cell_size
-    launcher = _Launcher(points, step.order, step.cells, step.blend.healthy)
+    launcher = _Launcher(points, step.order, step.cells)
     partial = launcher.products(step.blend)
     if step.seam:
         partial = partial.sum(1, keepdim=True)
@@ -283,32 +207,30 @@ def turn_cells(step: CellStep) -> None:
     quintics = len(signs.QUINTICS) if step.signed else 0
     if quintics and size > LARGEST_SIGNED_CELL:
         partial, scales, quintics = _signs_as_products(partial, step), torch.ones_like(scales), 0
-    step_sizes = step.step_size * step.weight
-    if each := isinstance(step_sizes, Tensor):
-        step_sizes = step_sizes.expand(points.count).contiguous()
-    increments = torch.empty_like(partial[:, 0], memory_format=torch.contiguous_format)
-    operands = partial, increments, launcher.order, scales, step_sizes, _quintics(scales.device)
-    sizes = points.rows, step.cells, partial.shape[1], each, launcher.size, quintics
-    cayley[launcher.grid[:1]](*operands, GENERATOR_CAP, *sizes, **launcher.options)
-    launcher.update([points, *step.blend.carried], increments)
+    step_sizes, increments = number_of(step.step_size * step.weight, points), launcher.squares()
+    operands = partial, increments, launcher.order, scales, step_sizes, launcher.quintics
+    sizes = points.rows, step.cells, partial.shape[1], launcher.size, quintics
+    squares.cayley[launcher.grid[:1]](*operands, GENERATOR_CAP, *sizes, **launcher.options)
+    launcher.update(increments, step.blend)
 
 
 def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
     """The same three passes, with the cell's own rows for both operands."""
-    # With entries of at most 1, no Gram matrix overflows.
-    vectors /= vectors.abs().amax((1, 2), keepdim=True).clamp_(min=1e-37)
-    launcher = _Launcher(stack := Matrices.of(vectors), order, cell_count, None)
-    grams = launcher.products(Blend(stack)).sum(1)
-    increments, size = grams.clone(), triton.cdiv(stack.rows, cell_count)
-    operands = increments, _quintics(vectors.device), launcher.size, len(signs.QUINTICS)
-    whiten[launcher.grid[:1]](*operands, **launcher.options)
-    launcher.update([stack], increments)
+    # With entries of at most 1, no Gram matrix overflows. This changes no sign.
+    peaks = torch.linalg.vector_norm(vectors, torch.inf, (1, 2), keepdim=True)
+    vectors /= peaks.clamp_(min=1e-37)
+    launcher = _Launcher(stack := Matrices.of(vectors), order, cell_count)
+    grams, increments = launcher.products(Blend(stack)).sum(1), launcher.squares()
+    operands = grams, increments, launcher.quintics, launcher.size, len(signs.QUINTICS)
+    squares.whiten[launcher.grid[:1]](*operands, **launcher.options)
+    launcher.update(increments)
+    size = triton.cdiv(stack.rows, cell_count)
     return grams[:, :size, :size].unflatten(0, (stack.count, cell_count))
 
 
 def shrink_cells(matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
-    """The last pass, with the library's batched inverse."""
-    launcher = _Launcher(stack := Matrices.of(matrices), order, grams.shape[1], None)
-    padding = (0, launcher.size - grams.shape[-1]) * 2
-    factors = torch.nn.functional.pad(shrinking(grams, share).flatten(0, 1), padding)
-    launcher.update([stack], factors.contiguous())
+    """The last two passes."""
+    launcher = _Launcher(Matrices.of(matrices), order, grams.shape[1])
+    operands = grams.contiguous(), (factors := launcher.squares()), float(share), grams.shape[-1]
+    squares.shrink[launcher.grid[:1]](*operands, launcher.size, **launcher.options)
+    launcher.update(factors)

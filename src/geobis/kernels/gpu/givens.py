@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from geobis.kernels.gpu.parts import kernel
 from geobis.kernels.pairs import pair_count
 
 TILE = 32
@@ -18,7 +19,7 @@ def _squares(values: tl.tensor, rows: tl.tensor, end: tl.tensor) -> tl.tensor:
     return loaded * loaded
 
 
-@triton.jit
+@kernel()
 def score_tile(
     source: tl.tensor,
     scales: tl.tensor,
@@ -64,7 +65,7 @@ def proxy_scores(sizes: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
     return _score(sizes, scales, row_norms, proxy=True)
 
 
-@triton.jit
+@kernel()
 def multiply_pair(
     vectors: tl.tensor,
     point: tl.tensor,
@@ -93,7 +94,7 @@ def pair_products(vectors: Tensor, point: Tensor, first: Tensor, second: Tensor)
     return result
 
 
-@triton.jit
+@kernel()
 def rotate_panel(
     point: tl.tensor,
     first: tl.tensor,

@@ -9,13 +9,13 @@ import triton.language as tl
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.gpu.parts import locate, tile
+from geobis.kernels.gpu.parts import kernel, locate, stack_of, tile
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Seam
 
 TILE = 32
-# The second axis of a launch ends here.
-MOST_MATRICES = 65535
+# Rows in one program, so that a thin matrix has many programs too.
+SPAN = 4096
 
 
 @triton.jit
@@ -24,14 +24,16 @@ def _weighted_rows(
     columns: tl.tensor,
     weights: tl.tensor,
     pitch: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     height: tl.tensor,
     width: tl.tensor,
     TRANSPOSED: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Four weighted sums of all rows, in these columns. The sets of weights are `pitch` apart."""
+    """Four weighted sums of some rows, in these columns. The sets of weights are `pitch` apart."""
     total = tl.zeros((4, TILE, TILE), tl.float32)
-    for top in range(0, height, TILE):
+    for top in range(begin, end, TILE):
         rows = top + tl.arange(0, TILE)
         places = tile(rows, columns, height, width, TRANSPOSED)
         inside = (rows[:, None] < height) & (columns[None, :] < width)
@@ -41,8 +43,7 @@ def _weighted_rows(
     return tl.sum(total, 1)
 
 
-# The probes move along a sequence, and Triton would compile again for each alignment.
-@triton.jit(do_not_specialize=["probes", "pitch"])
+@kernel("width")
 def sum_rows(
     points: tl.tuple,
     vectors: tl.tuple,
@@ -53,23 +54,24 @@ def sum_rows(
     width: tl.tensor,
     TRANSPOSED: tl.constexpr,
     TILE: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
-    """Fill `sums` for one tile of columns of one matrix, and four probes."""
-    count, number = tl.num_programs(1), 4 * tl.num_programs(2)
-    matrix, first = tl.program_id(1), 4 * tl.program_id(2)
-    columns = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    point = locate(points, matrix, count, height * width)
-    vector = locate(vectors, matrix, count, height * width)
-    lines = 2 * matrix.to(tl.int64) * number + first + tl.arange(0, 4)
+    """One span's part of `sums`, for one tile of columns of one matrix, and four probes."""
+    tiles, number, first = tl.cdiv(width, TILE), 4 * tl.num_programs(2), 4 * tl.program_id(2)
+    matrix, begin = tl.program_id(0) // tiles, tl.program_id(1) * SPAN
+    columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    point, vector = locate(points, matrix, height, width), locate(vectors, matrix, height, width)
+    part = matrix.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    lines = 2 * part * number + first + tl.arange(0, 4)
     target, inside = sums + lines[:, None] * width + columns[None, :], columns[None, :] < width
-    own = probes + first * pitch
-    along = _weighted_rows(point, columns, own, pitch, height, width, TRANSPOSED, TILE)
+    own, end = probes + first * pitch, tl.minimum(begin + SPAN, height)
+    along = _weighted_rows(point, columns, own, pitch, begin, end, height, width, TRANSPOSED, TILE)
     tl.store(target, along, mask=inside)
-    along = _weighted_rows(vector, columns, own, pitch, height, width, TRANSPOSED, TILE)
+    along = _weighted_rows(vector, columns, own, pitch, begin, end, height, width, TRANSPOSED, TILE)
     tl.store(target + number * width, along, mask=inside)
 
 
-@triton.jit(do_not_specialize=["number"])
+@kernel("width")
 def measure_rows(
     points: tl.tuple,
     vectors: tl.tuple,
@@ -83,17 +85,16 @@ def measure_rows(
     TILE: tl.constexpr,
 ) -> None:
     """For one tile of rows, write the products with each probe, or their root mean `SIZES`."""
-    matrix, count = tl.program_id(1), tl.num_programs(1)
-    rows = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    point = locate(points, matrix, count, height * width)
-    vector = locate(vectors, matrix, count, height * width)
+    tiles = tl.cdiv(height, TILE)
+    matrix, rows = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    point, vector = locate(points, matrix, height, width), locate(vectors, matrix, height, width)
     places, squares = matrix.to(tl.int64) * height + rows, tl.zeros((TILE,), tl.float64)
     for first in range(0, number, 4):
         own = sums + (2 * matrix.to(tl.int64) * number + first) * width
         # These are sums over columns, which are the rows of the transpose.
-        products = _weighted_rows(vector, rows, own, width, width, height, BY_ROWS, TILE)
+        products = _weighted_rows(vector, rows, own, width, 0, width, width, height, BY_ROWS, TILE)
         own += number * width
-        products -= _weighted_rows(point, rows, own, width, width, height, BY_ROWS, TILE)
+        products -= _weighted_rows(point, rows, own, width, 0, width, width, height, BY_ROWS, TILE)
         squares += tl.sum(products.to(tl.float64) * products.to(tl.float64), 0)
         if not SIZES:
             slots = places[None, :] * number + first + tl.arange(0, 4)[:, None]
@@ -110,17 +111,14 @@ def probe_generators(
     over_columns: Seam | None = None,
 ) -> Tensor:
     (count, height, width), number = points.shape, len(probes)
-    if count > MOST_MATRICES:
-        return reference.probe_generators(points, vectors, probes, over_rows, over_columns)
-    transposed = points.transposed
-    stacks, sums = (
-        (tuple(points.parts), tuple(vectors.parts)),
-        probes.new_empty(count, 2, number, width),
-    )
-    grid = triton.cdiv(width, TILE), count, number // 4
-    sum_rows[grid](*stacks, probes, sums, probes.stride(0), height, width, transposed, TILE)
+    stacks, transposed = (stack_of(points), stack_of(vectors)), points.transposed
+    spans = triton.cdiv(height, SPAN)
+    sums, sizes = probes.new_empty(count, spans, 2, number, width), (height, width, transposed)
+    grid = count * triton.cdiv(width, TILE), spans, number // 4
+    sum_rows[grid](*stacks, probes, sums, probes.stride(0), *sizes, TILE, SPAN)
+    sums = sums.sum(1) if spans > 1 else sums[:, 0]
     sums = over_rows(sums) if over_rows else sums
     results = sums.new_empty(count, height, number if over_columns else 1)
-    sizes = number, height, width, not transposed, not over_columns, TILE
-    measure_rows[triton.cdiv(height, TILE), count](*stacks, sums, results, *sizes)
+    operands = *stacks, sums, results, number, height, width, not transposed, not over_columns
+    measure_rows[(count * triton.cdiv(height, TILE),)](*operands, TILE)
     return reference.row_sizes(over_columns(results)) if over_columns else results[..., 0]

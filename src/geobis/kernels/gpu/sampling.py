@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from geobis.kernels import reference
+from geobis.kernels.gpu.parts import constant, kernel
+from geobis.kernels.transfers import upload
 
 BLOCK = 256
 SPAN = 4096
@@ -28,9 +30,8 @@ def _random_bits(key: tl.tensor, positions: tl.tensor) -> tl.tensor:
     return ((bits ^ (bits >> 31)) >> 11).to(tl.int64)
 
 
-# Triton would compile again for a key that happens to be a multiple of 16.
-@triton.jit(do_not_specialize=["key"])
-def fill_random(bits: tl.tensor, key: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+@kernel()
+def fill_random(bits: tl.tensor, key: tl.int64, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     """SplitMix64, addressed by position."""
     positions = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(bits + positions, _random_bits(key, positions), mask=positions < count)
@@ -42,9 +43,9 @@ def random_bits(key: int, count: int, like: Tensor) -> Tensor:
     return bits
 
 
-@triton.jit
+@kernel()
 def rank_rows(
-    keys: tl.tuple,
+    keys: tl.tensor,
     turn: tl.tensor,
     orders: tl.tensor,
     count: tl.tensor,
@@ -52,15 +53,10 @@ def rank_rows(
     TILE: tl.constexpr,
 ) -> None:
     """Put some rows in their places in an order, by counting the rows that drew less."""
-    blocks, upper, lower = tl.cdiv(height, TILE), keys[0], keys[1]
+    blocks = tl.cdiv(height, TILE)
     matrix, rows = tl.program_id(0) // blocks, tl.program_id(0) % blocks * TILE + tl.arange(0, TILE)
-    for index in tl.static_range(1, len(keys) // 2):
-        if matrix // count == index:
-            upper, lower = keys[2 * index], keys[2 * index + 1]
-    key = (upper.to(tl.uint64) >> 1 << 32) | (lower.to(tl.uint64) >> 1 << 32 >> 32)
-    first = (matrix % count).to(tl.int64) * height
-    if turn is not None:
-        first += tl.load(turn).to(tl.int64) * count * height
+    key = tl.load(keys + matrix // count)
+    first = (tl.load(turn).to(tl.int64) * count + matrix % count) * height
     own, ranks = _random_bits(key, first + rows)[:, None], tl.zeros((TILE, TILE), tl.int32)
     for begin in range(0, height, TILE):
         others = (begin + tl.arange(0, TILE))[None, :]
@@ -76,15 +72,14 @@ def random_orders(
     """Counting is quadratic, but takes one launch where a sort takes many."""
     if rows > MOST_RANKED:
         return reference.random_orders(keys, count, rows, like, turn)
-    # Triton compiles for each pattern of small or round numbers in a tuple. These are neither.
-    halves = tuple(2**40 + 2 * half + 1 for key in keys for half in divmod(key, 2**32))
+    turn = constant(0.0, torch.float64, like.device) if turn is None else turn.double()
     orders = like.new_empty(len(keys) * count, rows, dtype=torch.int64)
     programs = len(orders) * triton.cdiv(rows, RANKED_TILE)
-    rank_rows[(programs,)](halves, turn, orders, count, rows, RANKED_TILE)
+    rank_rows[(programs,)](upload(keys, like.device), turn, orders, count, rows, RANKED_TILE)
     return orders
 
 
-@triton.jit
+@kernel()
 def spend(
     scores: tl.tensor,
     levels: tl.tensor,
@@ -119,18 +114,18 @@ def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tens
     for _ in range(PASSES):
         width /= LEVELS
         operands = scores.contiguous(), (low + rungs * width).exp(), partial
-        spend[(rows * spans,)](*operands, floor, count, spans, LEVELS, BLOCK, SPAN)
+        spend[(rows * spans,)](*operands, float(floor), count, spans, LEVELS, BLOCK, SPAN)
         low += (partial.sum(1) > budget).sum(1, keepdim=True, dtype=low.dtype) * width
     return (low[:, 0] + width).exp(), reference.raised_floor(scores, budget, floor)
 
 
-@triton.jit(do_not_specialize=["key"])
+@kernel()
 def mark_drawn(
     scores: tl.tensor,
     levels: tl.tensor,
     floors: tl.tensor,
     drawn: tl.tensor,
-    key: tl.tensor,
+    key: tl.int64,
     count: tl.tensor,
     total: tl.tensor,
     BLOCK: tl.constexpr,

@@ -48,6 +48,10 @@ class Pass:
         small = plan.retraction == "cayley" and plan.cell_size <= LARGEST_SMALL_CELL
         return small and plan.blocks == "givens" and DESIGNS[plan.design].batched
 
+    def is_replayable(self, signed: bool) -> bool:
+        """Whether it has the same launches at each step, for any number of weights, and no wait."""
+        return self.turns_small_cells or (signed and self.geometry.rowwise)
+
     def for_state(self, tensor: Tensor) -> Tensor:
         """Zeros for a momentum or a master, stored so that this pass need not copy them."""
         as_stored = self.layout._replace(transposed=False)

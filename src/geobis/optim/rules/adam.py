@@ -14,14 +14,13 @@ from torch.optim.optimizer import ParamsT
 from geobis.geometry.base import Direction
 from geobis.geometry.layout import is_sharded, local_part
 from geobis.geometry.stiefel import matrix_sizes
-from geobis.kernels.matrices import is_wrapper
 from geobis.kernels.operands import Mix
 from geobis.optim.batch import Batch
 from geobis.optim.binding.members import Slot, State, each_matrix, each_point, each_size
 from geobis.optim.binding.options import Options, check_number, is_on, switched_on
 from geobis.optim.guard import Clearance
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.rule import FreeStep, Rule
+from geobis.optim.rule import FreeStep, Rule, lay_out
 
 MEMORY = 0.99
 # The noise is measured this often.
@@ -82,7 +81,7 @@ class AdamRule(Rule):
 
     def advance(self, batch: Batch) -> Direction:
         sizes, rms = batch.gradient_sizes(), batch.numbers("gradient_rms")
-        scales, step, decay = self._divisors(rms, sizes, batch.ages), batch.step, self.decay
+        scales, step, decay = self._divisors(rms, sizes, batch.ages), batch.steps, self.decay
         followed = stored = Mix(decay, intake := self.sign * self.intake)
         if self.least_pace < 1 and not batch.geometry.rowwise:
             # At a pace of 1 both are the usual momentum. These are their weights at a pace of 0.
@@ -120,16 +119,20 @@ class AdamRule(Rule):
 
     def _pace(self, batch: Batch, sizes: Tensor, rms: Tensor) -> Tensor:
         """How far each matrix's stored momentum moves towards the usual one: less under noise."""
-        pace, step = batch.numbers("pace"), batch.step
+        step, ages = batch.steps, batch.ages
         # A CUDA graph cannot branch, so it measures at every step, and keeps what is due.
-        due = step % PACE_INTERVAL == 0
-        if due is not False and not batch.this_pass.side:
-            mean = batch.tangent_sizes(batch.matrices("momentum")) / self.momentum_weight(step - 1)
-            newest, rms = matrix_sizes(sizes), rms * (1 - self.second_decay**step) ** -0.5
+        measures = isinstance(batch.step, Tensor) or batch.rehearses
+        for count in batch.counts:
+            measures |= count % PACE_INTERVAL == 0
+        pace = batch.numbers("pace", changes=measures)
+        if measures and not batch.this_pass.side:
+            mean = batch.tangent_sizes(batch.matrices("momentum")) / self.momentum_weight(ages - 1)
+            newest, rms = matrix_sizes(sizes), rms * (1 - self.second_decay**ages) ** -0.5
             signal, fall = ((matrix_sizes(part) / newest).square_() for part in (mean, rms))
             fresh = (signal * (PACE_FACTOR / self.intake)).maximum((fall / NOISELESS_FALL) ** 2)
             fresh = fresh.flatten().nan_to_num_(1.0).clamp_(self.least_pace, 1)
-            pace.copy_(fresh if due is True else fresh.where(due, pace))
+            if (due := step % PACE_INTERVAL == 0) is not False:
+                pace.copy_(fresh if due is True else fresh.where(due, pace))
         young = 1 / (LONGEST_SHARE * step * self.intake)
         if isinstance(young, Tensor):
             return pace.clamp(min=young).clamp_(self.least_pace, 1)
@@ -141,23 +144,7 @@ class AdamRule(Rule):
         for weight, state in zip(weights, states, strict=True):
             step = state.get("step", 0)
             state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
-            for key in self.free_slots:
-                if key not in state:
-                    state[key] = torch.zeros_like(weight)
-                # A loaded state may come from a model that was stored otherwise.
-                elif state[key].stride() != weight.stride():
-                    state[key] = torch.empty_like(weight).copy_(state[key])
-        # The fused kernel walks memory, so all its operands must be laid out alike.
-        fused = all(
-            weight.device.type in ("cpu", "cuda")
-            and weight.is_floating_point()
-            and not is_wrapper(weight)
-            and not gradient.is_sparse
-            and weight.stride() == gradient.stride() == local_part(state["exp_avg"]).stride()
-            for weight, gradient, state in zip(
-                map(local_part, weights), gradients, states, strict=True
-            )
-        )
+        fused = lay_out(weights, gradients, states, self.free_slots)
         # Below this, a gradient's square is zero in its type, and only eps would divide it.
         least = max(torch.finfo(kind).tiny ** 0.5 for kind in {w.dtype for w in weights})
         return partial(_step_free, fused, least, fused and not any(map(is_sharded, weights)))
@@ -189,7 +176,7 @@ def _step_free(
         steps,
         foreach=False,
         fused=fused,
-        found_inf=None if clearance.healthy is None else (~clearance.healthy).float(),
+        found_inf=clearance.found_inf,
         has_complex=not fused and any(map(Tensor.is_complex, weights)),
         decoupled_weight_decay=True,
         amsgrad=False,

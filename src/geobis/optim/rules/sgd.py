@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Unpack
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
 
 from geobis.geometry.base import Direction
 from geobis.geometry.layout import local_part
@@ -16,7 +17,7 @@ from geobis.optim.binding.members import Slot, State, each_point
 from geobis.optim.binding.options import Options, check_number, is_on, switched_on
 from geobis.optim.guard import Clearance
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.rule import FreeStep, Rule
+from geobis.optim.rule import FreeStep, Rule, lay_out
 
 
 class SGDRule(Rule):
@@ -54,6 +55,7 @@ class SGDRule(Rule):
     def bind_free(
         self, weights: list[Tensor], gradients: list[Tensor], states: list[State]
     ) -> FreeStep:
+        # The momentum may be turned on in the middle of a run, so the state is made at the step.
         return SGDRule._step_free
 
     def _step_free(
@@ -64,27 +66,31 @@ class SGDRule(Rule):
         lr: Any,
         clearance: Clearance,
     ) -> None:
-        (followed, stored), healthy = self.mixes, clearance.healthy
-        # Without a momentum to mix it with, the gradient's weight goes into the rate.
-        rate = lr * followed.gradient if stored is None else lr
-        for weight, gradient, state in zip(weights, gradients, states, strict=True):
-            # PyTorch adds a sparse tensor in the wrong place if the other has a storage offset.
-            if gradient.is_sparse and (stored is not None or weight.storage_offset()):
-                gradient = gradient.to_dense()
-            if stored is not None:
-                if "momentum_buffer" not in state:
-                    state["momentum_buffer"] = torch.zeros_like(weight)
-                buffer = local_part(state["momentum_buffer"])
-                gradient = mix_tensors(buffer, gradient, followed, stored, healthy)
-            local = local_part(weight)
-            moved = local if healthy is None else local.clone()
-            if self.weight_decay:
-                moved.mul_(1 - lr * self.weight_decay)
-            if isinstance(rate, Tensor):
-                moved.addcmul_(gradient, rate, value=-1)
-            else:
-                moved.add_(gradient, alpha=-rate)
-            local.copy_(gated(healthy, moved, local))
+        fused = lay_out(weights, gradients, states, self.free_slots if self.decay else ())
+        weights = list(map(local_part, weights))
+        buffers = [local_part(state["momentum_buffer"]) if self.decay else None for state in states]
+        # PyTorch adds a sparse tensor in the wrong place if the other has a storage offset.
+        gradients = [
+            gradient.to_dense() if self.decay or weight.storage_offset() else gradient
+            for weight, gradient in zip(weights, gradients, strict=True)
+        ]
+        if self.weight_decay:
+            kept = 1 - lr * self.weight_decay
+            torch._foreach_mul_(weights, gated(clearance.healthy, kept, 1.0))
+        sgd(
+            weights,
+            gradients,
+            buffers,
+            foreach=False,
+            fused=fused,
+            found_inf=clearance.found_inf,
+            weight_decay=0.0,
+            momentum=self.decay,
+            lr=lr,
+            dampening=0.0,
+            nesterov=self.nesterov,
+            maximize=self.maximize,
+        )
 
 
 class SGD(ManifoldOptimizer):

@@ -1,0 +1,39 @@
+"""Getting a few numbers to and from a device, without waiting for it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def is_capturing() -> bool:
+    """Whether operations are going into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def upload(numbers: Sequence[int], device: torch.device) -> Tensor:
+    """The numbers, in new memory there."""
+    if is_capturing():
+        # A replayed copy would read host memory that is long gone. A launch keeps its arguments.
+        table = torch.zeros(len(numbers), dtype=torch.int64, device=device)
+        torch._foreach_add_(table.unbind(), list(numbers))
+        return table
+    pinned = device.type == "cuda"
+    table = torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=pinned)
+    return table.to(device, non_blocking=pinned)
+
+
+class Download:
+    """A vector on its way to the host."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values, self._arrival = values, None
+        if values.is_cuda:
+            self._values = values.to("cpu", non_blocking=True)
+            self._arrival = torch.cuda.current_stream(values.device).record_event()
+
+    def read(self) -> list[float]:
+        """Its numbers. This waits for them alone, and not for the work that was queued since."""
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._values.to("cpu", torch.float64).numpy().tolist()
