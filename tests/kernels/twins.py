@@ -69,8 +69,8 @@ class Twins:
     @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
     def test_a_master_adopts_only_what_was_written(self, kernels, like, half):
         masters = torch.randn(3, 1, 20_003, device=like.device)
-        # Truncated, so that they are their own roundings in Triton's interpreter too.
-        masters = (masters.view(torch.int32) & -(2**16) | 1).view(torch.float32)
+        # Ties of each type go to the even neighbour, and the last carries into the exponent.
+        masters[0, 0, :5] = masters.new_tensor([2**-8, 3 * 2**-8, 2**-11, 3 * 2**-11, -1e-6]) + 1
         halves = masters.to(half)
         halves[1, 0, -1], halves[2, 0, 5] = 7.0, 0.5
         expected = masters.clone()

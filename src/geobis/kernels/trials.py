@@ -78,7 +78,7 @@ class _Scratch:
 
     def adopt(self, width: int = 80, masters: Form = PLAIN, halves: Form = HALF) -> Variant:
         exact, rounded = self._stack(masters, 1, width), self._stack(halves, 1, width)
-        exact.parts[0].copy_(rounded.parts[0]).mul_(1 + 2**-13)
+        rounded.parts[0].copy_(exact.parts[0])
         return exact, rounded
 
     def mix(

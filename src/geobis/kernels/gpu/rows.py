@@ -194,7 +194,13 @@ def adopt_block(
     master = locate(masters, matrix, height, width) + places
     rounded = tl.load(locate(halves, matrix, height, width) + places, mask=inside, other=0.0)
     exact = tl.load(master, mask=inside, other=0.0)
-    differs = exact.to(rounded.dtype).to(tl.float32) != rounded.to(tl.float32)
+    if rounded.dtype == tl.bfloat16:
+        # To the nearest, and a tie to the even. A cast would truncate in Triton's interpreter.
+        bits = exact.to(tl.int32, bitcast=True)
+        nearest = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True)
+    else:
+        nearest = exact.to(rounded.dtype).to(tl.float32)
+    differs = (nearest != rounded.to(tl.float32)) | (exact != exact)
     tl.store(master, rounded.to(tl.float32), mask=differs)
     tl.store(changed + tl.program_id(0), tl.max(differs.to(tl.int32), 0) > 0)
 
