@@ -21,7 +21,7 @@ from geobis import kernels as selection
 from geobis.kernels import cpu, trials
 from geobis.kernels.variants import VARIANTS
 from tests import oracle
-from tests.kernels.launches import NoWaiting, as_on_a_gpu, captured
+from tests.kernels.launches import Graph, NoWaiting, as_on_a_gpu, captured
 from tests.kernels.twins import Twins
 from tests.support import (
     after,
@@ -172,6 +172,36 @@ def many(count, shape, dtype=torch.float32, optimizer=geobis.Adam, **options):
     stepper = optimizer(groups, **{"design": "partition", "lr": 0.01, **options})
     stepper.step()
     return weights, stepper
+
+
+class TestLaunches:
+    __test__ = RUNNABLE
+
+    @pytest.mark.parametrize(
+        ("shape", "dtype", "options", "launches"),
+        [
+            ((20, 20), torch.float32, {"cell_size": 10}, 6),
+            # One is for the free weight's master.
+            ((9, 20), torch.bfloat16, {"cell_size": 10}, 9),
+            ((9, 20), torch.bfloat16, {"cell_size": 10, "manifold": "isospectral"}, 9),
+            ((70, 3), torch.float32, {"cell_size": 70}, 7),
+            ((20, 3), torch.float32, {"cell_size": 10, "optimizer": geobis.Muon}, 8),
+        ],
+        ids=str,
+    )
+    def test_a_batch_costs_the_same_few_at_any_size(
+        self, monkeypatch, shape, dtype, options, launches
+    ):
+        use_gpu_kernels(monkeypatch)
+        graphs = Graph(), Graph()
+        for count, graph in zip((2, 3), graphs, strict=True):
+            stepper = many(count, shape, dtype, **options)[1]
+            with NoWaiting(), graph.recording():
+                stepper.step()
+        assert graphs[0].launches == graphs[1].launches
+        assert len(graphs[0].launches) == launches
+        assert graphs[0].operations == graphs[1].operations
+        assert len(graphs[0].operations) <= 50
 
 
 class TestTrials:

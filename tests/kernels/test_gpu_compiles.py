@@ -1,6 +1,6 @@
 """The Triton kernels compile, and fit each card's shared memory.
 
-`make test` takes the card with the least, and `make compiles` all of them.
+`make test` takes the card with the least and one that has TF32, and `make compiles` all of them.
 """
 
 import os
@@ -24,7 +24,7 @@ pytestmark = [
         os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing"
     ),
     pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION"),
-    pytest.mark.parametrize("architecture", SHARED_MEMORY if EVERY else ["sm75"]),
+    pytest.mark.parametrize("architecture", SHARED_MEMORY if EVERY else ["sm75", "sm90"]),
 ]
 
 WIDE, WIDE_HALF = Form(transposed=True), Form(torch.bfloat16, True, aligned=False)
@@ -49,7 +49,8 @@ def assert_fits(architecture, name, variant):
     for kernel in compiled:
         assert kernel.kernel
         assert kernel.metadata.shared <= 1024 * SHARED_MEMORY[architecture], kernel.name
-        assert not any(rough in kernel.asm["llir"] for rough in ("tf32", "xf32")), kernel.name
+        code = kernel.asm["amdgcn" if architecture.startswith("gfx") else "ptx"]
+        assert not any(rough in code for rough in ("tf32", "xf32")), kernel.name
 
 
 @pytest.mark.parametrize("case", [*((name, ()) for name in VARIANTS), *EXTREMES], ids=str)
