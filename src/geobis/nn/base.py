@@ -163,10 +163,11 @@ class FactoredConvolution(nn.Module):
         watched, self._watched = self._watched, None
         if self._training_passes.bit_count() == 1 and not factors[0].is_meta:
             fresh = Download(torch.stack(list(map(spoilt_flag, factors))))
-            # A GPU's answer is read in the next pass.
-            watched, self._watched = (
-                (watched, fresh) if is_accelerated(factors[0]) else (fresh, None)
-            )
+            if is_accelerated(factors[0]):
+                # It is read in the next pass.
+                self._watched = fresh
+            else:
+                watched = fresh
         if watched and any(watched.read()):
             warnings.warn(f"{self} is no longer orthogonal. {ADVICE}", RuntimeWarning, stacklevel=1)
 

@@ -65,7 +65,7 @@ def measure_costs(
                     # A tiny rate keeps the noisy steps of a one-block budget harmless.
                     group.update({"design": design, "costs": None, "floor": None, "lr": 1e-12})
                     group.update(setting)
-                times.append(_time(training_step, parameters[0].device))
+                times.append(seconds_of(training_step, parameters[0].device))
     finally:
         with torch.no_grad():
             for parameter, weight in zip(parameters, weights, strict=True):
@@ -94,12 +94,14 @@ def _largest_budget(group: dict) -> int:
     return min(budgets)
 
 
-def _time(training_step: Callable[[], object], device: torch.device) -> float:
+def seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """How long it takes, with all that it queues on the device."""
+
     def now() -> float:
         if device.type != "cpu":
             torch.accelerator.synchronize(device)
         return time.perf_counter()
 
     begin = now()
-    training_step()
+    work()
     return now() - begin

@@ -2,7 +2,6 @@
 
 import platform
 import statistics
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from importlib import metadata
@@ -18,6 +17,7 @@ from geobis.kernels.precision import stepping
 from geobis.kernels.variants import VARIANTS, Form
 from geobis.optim.rules.adam import Adam
 from geobis.optim.rules.sgd import SGD
+from geobis.recipes.costs import seconds_of
 from geobis.recipes.muon import Muon
 
 PACKAGES = ("geobis", "torch", "triton", "numba")
@@ -147,15 +147,11 @@ def _rules(like: Tensor) -> Iterator[Line]:
 
 def _seconds(optimizer: Any, like: Tensor) -> float:
     """The median of some rounds' mean steps, after one that compiles."""
-    rounds = []
-    for _ in range(4):
-        begin = time.perf_counter()
-        for _ in range(TIMED_STEPS):
-            optimizer.step()
-        # This waits for the device.
-        like.cpu()
-        rounds.append((time.perf_counter() - begin) / TIMED_STEPS)
-    return statistics.median(rounds[1:])
+    rounds = [
+        seconds_of(lambda: [optimizer.step() for _ in range(TIMED_STEPS)], like.device)
+        for _ in range(4)
+    ]
+    return statistics.median(rounds[1:]) / TIMED_STEPS
 
 
 def _timing(like: Tensor) -> Iterator[Line]:
