@@ -19,12 +19,12 @@ from benchmarks import (
     records,
     rotation_race,
     rotations,
-    sharded,
     solvers,
     steps,
-    transformer,
     wordnet,
 )
+from benchmarks.muon import race, sharded
+from benchmarks.muon import steps as muon_steps
 
 BENCHMARKS = {
     "mnist": mnist.main,
@@ -41,14 +41,13 @@ BENCHMARKS = {
     "variance": designs.variance,
     "scaling": designs.scaling,
     "convolution-steps": convolutions.step_times,
-    "muon-steps": transformer.step_times,
+    "muon-steps": muon_steps.main,
+    "sharded": sharded.main,
 }
 # These need a data set, a model or a GPU.
 BY_NAME = {
     "certified": convolutions.certified,
-    "transformer": transformer.main,
-    "large-transformer": transformer.large,
-    "sharded": sharded.main,
+    "muon-race": race.main,
     "finetune": finetune.main,
     "finetune-steps": finetune_steps.main,
     "records": records.main,

@@ -4,6 +4,9 @@ It shares no formula with the library. It takes only the draws, the probes and t
 there, as data, and those have tests of their own.
 """
 
+from itertools import product
+
+import numpy
 import torch
 
 from geobis.designs.stream import Stream
@@ -127,13 +130,13 @@ def run(start, gradients, rule, lr, side=None, cell_size=None, retraction="cayle
     return point
 
 
-def run_muon_on_spheres(start, gradients, lr, axes=(0, 1), cell_size=None):
-    """The same under Muon, for a weight whose norms over these axes are fixed."""
-    radii = start.double().norm(dim=axes, keepdim=True)
+def run_muon_on_spheres(start, gradients, lr, cell_size=None):
+    """The same under Muon, for a table whose rows keep their norms."""
+    radii = start.double().norm(dim=1, keepdim=True)
     point, mean = start / radii, 0
 
     def tangent(vectors):
-        return vectors - point * (point * vectors).sum(axes, keepdim=True)
+        return vectors - point * (point * vectors).sum(1, keepdim=True)
 
     for step, gradient in enumerate(gradients.double(), 1):
         mean = 0.95 * mean + tangent(gradient)
@@ -141,38 +144,79 @@ def run_muon_on_spheres(start, gradients, lr, axes=(0, 1), cell_size=None):
         for cell in cells_of(len(point), cell_size, (0, 0, 0, step)):
             signs[cell] = sign(followed[cell])
         move = tangent(signs) * (-lr * point.norm() / tangent(signs).norm())
-        quarter = move.square().sum(axes, keepdim=True) / 4
+        quarter = move.square().sum(1, keepdim=True) / 4
         point = ((1 - quarter) * point + move) / (1 + quarter)
     return point * radii
 
 
-def run_muon_on_a_fixed_norm(start, gradients, lr, cell_size=None, grow_to=0.0, decay=0.95):
-    """The whitened step, for one matrix."""
-    tall = start.shape[0] > start.shape[1]
-    weight, gradients = (part.double().mT if tall else part.double() for part in (start, gradients))
-    side, mean, goal = len(weight), 0, grow_to * start.numel() ** 0.5
-    whitener = identity = torch.eye(side).double()
-    for step, gradient in enumerate(gradients, 1):
-        growing, unit = weight.norm() ** 2 < 0.999 * goal**2, weight / weight.norm()
+def corrected_whitener(whitener, whitened, cells):
+    """Also the number of rows that are not zero, and their mean squared length."""
+    side, lengths = len(whitener), whitened[cells.flatten()].square().sum(1)
+    # The decomposition below leaves some rounding in the rows of zeros.
+    lines = int((lengths > 1e-20 * lengths.max()).sum())
+    mean, corrected = float(lengths.sum()) / max(lines, 1) or 1.0, whitener.clone()
+    for cell in cells:
+        gram = whitened[cell] @ whitened[cell].T / mean
+        target = ((gram.diag() > 1e-20) & (whitener.diag()[cell] < 2.5)).double().diag()
+        values, vectors = torch.linalg.eigh(gram + torch.eye(len(cell)))
+        # The inverse, but for Chebyshev's residual of degree 8 on [1/32, 1].
+        chebyshev = numpy.polynomial.Chebyshev.basis(8, domain=[1 / 32, 1])
+        residual = torch.tensor(chebyshev((values / values.norm()).numpy()) / chebyshev(0))
+        inverse = vectors * (1 - residual) / values @ vectors.T
+        corrected[cell] += 0.4 * inverse @ (target - gram) @ whitener[cell]
+    corrected = corrected + corrected.T
+    settled = (corrected * side**0.5 / corrected.norm()).lerp(torch.eye(side).double(), 0.008)
+    return settled, lines, mean
+
+
+def drawn_cells(stream, rounds, side, size):
+    orders = random_orders(stream.keys(), rounds, side, torch.ones(1), stream.turn)
+    return orders[:, : side // size * size].view(rounds, -1, size)
+
+
+def run_muon_on_a_fixed_norm(start, gradients, lr, side, cell_size=None, grow_to=0.0, decay=0.95):
+    """The whitened step, for one matrix, tile by tile."""
+    weight, mean, goal = start.double(), 0, grow_to * start.numel() ** 0.5
+    corners = list(product(*(range(0, length, side) for length in start.shape)))
+    whiteners = {corner: [torch.eye(side).double()] * 2 for corner in corners}
+    for step, gradient in enumerate(gradients.double(), 1):
+        growing, unit = weight.norm() <= 0.9995 * goal, weight / weight.norm()
         gradient = gradient if growing else gradient - unit * (unit * gradient).sum()
         mean = decay * mean + gradient
-        whitened, corrected = whitener @ (gradient + decay * mean), whitener.clone()
-        signs = torch.zeros_like(weight)
-        for cell in cells_of(side, cell_size, (0, 0, 0, step)):
-            signs[cell], own = sign(whitened[cell]), identity[: len(cell), : len(cell)]
-            gram = whitened[cell] @ whitened[cell].T * side / whitened.square().sum()
-            factor = torch.linalg.solve(own + gram, own + gram + 0.4 * (own - gram))
-            corrected[cell] = factor @ whitener[cell]
-        if cell_size:
-            corrected = corrected + corrected.T
-            whitener = (corrected * side**0.5 / corrected.norm()).lerp(identity, 0.008)
-        squares = signs.square().sum(0)
-        signs /= (squares + squares.mean() / 100).sqrt()
+        followed = torch.nn.functional.pad(2 * gradient + decay * mean, (0, side, 0, side))
+        stream, size = Stream((0, step)), cell_size or max(side // 4, 2)
+        draws = drawn_cells(stream, 16 if step == 1 else 1, side, size)
+        for top, left in corners:
+            tile = followed[top : top + side, left : left + side]
+            for cells in draws:
+                one, other = whiteners[top, left]
+                whitened = one @ tile @ other
+                one, _, row_squares = corrected_whitener(one, whitened, cells)
+                other, columns, _ = corrected_whitener(other, whitened.T, cells)
+                whiteners[top, left] = one, other
+            tile.copy_(whitened * (columns / row_squares) ** 0.5)
+        direction = followed[: start.shape[0], : start.shape[1]]
         if growing:
-            weight = weight - lr * goal * signs / signs.norm()
+            weight = weight - lr * goal * direction / direction.norm()
             weight = weight * min(1, goal / weight.norm())
         else:
-            signs -= unit * (unit * signs).sum()
-            move, quarter = -lr * signs / signs.norm(), lr**2 / 4
-            weight = ((1 - quarter) * unit + move) / (1 + quarter) * weight.norm()
-    return weight.T if tall else weight
+            direction = direction - unit * (unit * direction).sum()
+            moved = unit - lr * direction / direction.norm()
+            weight = moved / moved.norm() * weight.norm()
+    return weight
+
+
+def run_whitened_head(start, gradients, lr, betas, weight_decay=0.0):
+    weight, mean, squares, width = start.double(), 0, 0, start.shape[1]
+    whitener, (first, second) = torch.eye(width).double(), betas
+    for step, gradient in enumerate(gradients.double(), 1):
+        mean = first * mean + (1 - first) * gradient
+        squares = second * squares + (1 - second) * gradient.square().mean(1, keepdim=True)
+        divisors = (squares / (1 - second**step)).sqrt() + 1e-8
+        followed = (first * mean + (1 - first) * gradient) / divisors
+        whitened = followed @ whitener
+        (cells,) = drawn_cells(Stream((0,), step=torch.tensor(step)), 1, width, width // 4)
+        whitener, *_ = corrected_whitener(whitener, whitened.T, cells)
+        direction = whitened * followed.norm() / whitened.norm()
+        weight = weight - lr * (direction + weight_decay * weight)
+    return weight

@@ -55,7 +55,8 @@ class Graph(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         assert function is not torch.ops.aten._local_scalar_dense.default, "the host waits"
         if function.namespace == "aten" and not (function.is_view or "empty" in function.__name__):
-            self.operations.append(function.__name__)
+            # That one is a view too, though PyTorch does not say so.
+            self.operations += [function.__name__] * ("_unsafe_view" not in function.__name__)
             self._calls.append((function, args, kwargs or {}, result))
         return result
 

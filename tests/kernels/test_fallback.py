@@ -19,8 +19,8 @@ from tests.support import assert_identical, build, loss_at, train
 RUNS = {
     "Adam": ({"cell_size": 4}, ["probe_generators", "random_orders", "turn_cells"]),
     "Muon": (
-        {"optimizer": geobis.Muon, "manifold": "fixed-norm", "cell_size": 4},
-        ["row_products", "mix", "sign_cells", "shrink_cells", "combine"],
+        {"optimizer": geobis.Muon, "manifold": "sphere", "cell_size": 4},
+        ["row_products", "mix", "sign_cells", "combine"],
     ),
 }
 CASES = [pytest.param(options, n, id=n) for options, names in RUNS.values() for n in names]

@@ -289,10 +289,10 @@ class TestFormulas:
         expected = oracle.run(start, gradients, formula(**rule), 0.02, cell_size=9)
         assert_close(ours, expected, atol=2e-5 if optimizer is geobis.Muon else 2e-6, rtol=0)
 
-    def test_a_fixed_norm_follows_the_formula(self, monkeypatch):
+    def test_a_table_follows_the_formula(self, monkeypatch):
         use_gpu_kernels(monkeypatch)
         start, gradients = torch.randn(19, 30), torch.randn(4, 19, 30)
-        options = {"manifold": "sphere", "shape": (1, -1), "radius": "start", "cell_size": 8}
+        options = {"manifold": "sphere", "radius": "start", "cell_size": 8}
         ours = after(start.to(DEVICE), gradients.to(DEVICE), geobis.Muon, **options).cpu()
         expected = oracle.run_muon_on_spheres(start, gradients, 0.04, cell_size=8)
         assert_close(ours.double(), expected, atol=3e-6, rtol=0)

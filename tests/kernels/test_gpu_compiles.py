@@ -34,7 +34,6 @@ EXTREMES = [
     ("turn_cells", (80, 64, True)),
     ("turn_cells", (1, 16, False, WIDE, WIDE_HALF, None, (WIDE,))),
     ("sign_cells", (80, 64)),
-    ("shrink_cells", (80, 64)),
     ("row_products", (1,)),
     ("probe_generators", (1, WIDE, WIDE_HALF, True)),
     ("combine", (1, Form(), torch.float64, None, None)),

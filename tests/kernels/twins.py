@@ -210,24 +210,12 @@ class Twins:
     def test_signs_of_cells(self, kernels, like, shape, cells, size):
         vectors, (count, rows, _) = self.random(like, *shape) * size, shape
         order, expected = reference.random_orders([1], count, rows, like), torch.empty_like(vectors)
-        grams = like.new_zeros(count, cells, -(-rows // cells), -(-rows // cells))
-        others, tolerance = self.random(like, *shape), 1e3 * torch.finfo(like.dtype).eps
-        shrunk = others.clone()
         for index, cell in product(range(count), range(cells)):
             chosen = order[index, cell * rows // cells : (cell + 1) * rows // cells]
-            own, identity = vectors[index, chosen].double(), torch.eye(len(chosen)).to(like)
-            expected[index, chosen] = oracle.sign(own).to(like)
-            gram = own @ own.T / vectors[index].double().square().sum().clamp(min=1e-300)
-            grams[index, cell, : len(own), : len(own)] = gram = gram.to(like)
-            factor = torch.linalg.solve(identity + rows * gram, identity - rows * gram)
-            shrunk[index, chosen] += 0.3 * factor @ others[index, chosen]
+            expected[index, chosen] = oracle.sign(vectors[index, chosen].double()).to(like)
         for module in (kernels, reference):
-            found = module.sign_cells(signs := vectors.clone(), order, cells)
-            assert_close(signs, expected, atol=tolerance, rtol=0)
-            traces = found.diagonal(0, 2, 3).sum((1, 2)).clamp(min=1e-30).view(-1, 1, 1, 1)
-            assert_close(found / traces, grams, atol=tolerance / 100, rtol=0)
-            module.shrink_cells(moved := others.clone(), rows * grams, order, 0.3)
-            assert_close(moved, shrunk, atol=tolerance, rtol=0)
+            module.sign_cells(signs := vectors.clone(), order, cells)
+            assert_close(signs, expected, atol=1e3 * torch.finfo(like.dtype).eps, rtol=0)
 
     @pytest.mark.parametrize("shape", [*SHAPES[1:], (2, 2, 16_390)])
     @pytest.mark.parametrize("each_row", [False, True])

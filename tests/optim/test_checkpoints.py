@@ -172,7 +172,9 @@ def test_every_stored_format_loads_and_continues(case, monkeypatch):
     optimizer.load_state_dict(
         {"state": dict(enumerate(case["state"])), "param_groups": case["param_groups"]}
     )
-    assert_identical([optimizer.state[weight] for weight in weights], case["state"])
+    # The whiteners of version 4 are no part of today's step.
+    states = [{k: v for k, v in own.items() if "whitener" not in k} for own in case["state"]]
+    assert_identical([optimizer.state[weight] for weight in weights], states)
     for weight in weights:
         weight.grad = torch.arange(weight.numel()).sin().view_as(weight).to(weight.dtype)
     optimizer.step()
@@ -185,13 +187,18 @@ def test_every_stored_format_loads_and_continues(case, monkeypatch):
             # that gradient is a third of it.
             share = 0.5 if case["state"][0]["step"] == 2 else 0.1
             assert (weight - end).norm() <= share * (end - start).norm()
+        elif "whiteners" in optimizer.state[weight]:
+            # Another whitening of the same momentum, by as long a step.
+            ours, theirs = (weight.detach() - start).flatten(), (end - start).flatten()
+            assert ours.norm().item() == pytest.approx(theirs.norm().item(), rel=0.02)
+            assert torch.cosine_similarity(ours, theirs, 0) > 0.6
         elif case["optimizer"] == "Muon" and group["manifold"] == "sphere":
             # The stored step also projected the momentum, which fed the weight to the sign.
             assert (weight - end).norm() <= 0.1 * (end - start).norm()
         else:
             assert_close(weight.detach(), end)
     groups = optimizer.state_dict()["param_groups"]
-    assert {group["format_version"] for group in groups} == {4}
+    assert {group["format_version"] for group in groups} == {5}
     for group, stored in zip(groups, case["param_groups"], strict=True):
         assert group.get("memory", 0) == stored.get("memory", 0)
 

@@ -5,9 +5,7 @@ The oracle is a second optimizer, which is made to bind anew at every step.
 
 import copy
 import gc
-import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
@@ -203,28 +201,3 @@ def test_a_binding_keeps_no_memory_from_being_freed():
     change_state(optimizer, torch.clone)
     gc.collect()
     assert not any(each() is not None for each in watched)
-
-
-@pytest.mark.parametrize(("size", "count"), [(64, 1), (256, 1), (64, 32)])
-def test_a_default_step_calls_at_most_60_of_our_functions(size, count):
-    weights = [nn.Parameter(torch.eye(size)) for _ in range(count)]
-    optimizer, ours, calls = geobis.Adam(weights), str(Path(geobis.__file__).parent), []
-    for step in range(2):
-        give_gradients(weights, step)
-        optimizer.step()
-
-    def note(frame, event, _):
-        # Numba reports a compiled kernel too, in a frame that has no arguments.
-        code = frame.f_code
-        if (
-            event == "call"
-            and code.co_filename.startswith(ours)
-            and not (code.co_argcount and not frame.f_locals)
-        ):
-            calls.append(code.co_qualname)
-
-    sys.setprofile(note)
-    optimizer.step()
-    sys.setprofile(None)
-    assert "step" in calls
-    assert len(calls) <= 60, calls

@@ -14,10 +14,12 @@ from torch import distributed, nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 
 import geobis
+from geobis.geometry.layout import is_sharded
 from tests.support import after, assert_identical, orthogonality_error, orthonormal
 
 
@@ -30,8 +32,12 @@ def test_two_and_four_processes(tmp_path):
     assert result.stdout.count("checked") == 2 + 4
 
 
+def placed(tensor, mesh, placements):
+    return distribute_tensor(tensor.clone(), mesh, placements, src_data_rank=None)
+
+
 def cut(tensor, mesh):
-    return distribute_tensor(tensor.clone(), mesh, [Shard(0)], src_data_rank=None)
+    return placed(tensor, mesh, [Shard(0)])
 
 
 def sharded(starts, gradients, mesh, optimizer=geobis.Adam, **options):
@@ -54,21 +60,27 @@ def bytes_sent(action):
     return int(sent)
 
 
-def check_a_step_sends_under_a_quarter_of_an_all_gather(mesh):
-    # A block of GPT-2.
-    shapes = [(2304, 768), (768, 768), (3072, 768), (768, 3072)]
-    starts, gradients = [torch.eye(*s) for s in shapes], [torch.randn(s) for s in shapes]
-    for manifold, kind in (("orthogonal", geobis.Adam), ("fixed-norm", geobis.Muon)):
+def check_what_a_step_sends(mesh):
+    # A block of GPT-2, and one of a third of its width.
+    for manifold, kind, width in (
+        ("orthogonal", geobis.Adam, 768),
+        ("fixed-norm", geobis.Muon, 256),
+    ):
+        shapes = [(3 * width, width), (width, width), (4 * width, width), (width, 4 * width)]
+        starts, gradients = [torch.eye(*s) for s in shapes], [torch.randn(s) for s in shapes]
         weights, optimizer = sharded(starts, gradients, mesh, kind, manifold=manifold)
         for weight in weights:
             # Past the first steps, which take more probes.
             optimizer.state[weight]["step"] = 8
+        optimizer.step()
         gather = bytes_sent(lambda weights=weights: [each.full_tensor() for each in weights])
         assert gather >= (mesh.size() - 1) * sum(start.nbytes for start in starts)
         share = bytes_sent(optimizer.step) / gather
-        assert 0 < share < 0.25
+        assert 0 < share < (0.25 if manifold == "orthogonal" else 2 / mesh.size())
         assert all(s["momentum"].placements == (Shard(0),) for s in optimizer.state.values())
         print(f"{mesh.size()} processes, {manifold}: {share:.3f} of an all-gather")
+    owned = sum(len(state["own_whiteners"].packed) for state in optimizer.state.values())
+    assert abs(owned - 12 / mesh.size()) <= 1
 
 
 def check_cut_columns_give_the_single_process_run(mesh, dtype, optimizer, **options):
@@ -139,37 +151,55 @@ def check_drift_is_removed(mesh, shape):
     assert orthogonality_error(weight.full_tensor()) < 1e-6 < orthogonality_error(start) / 10
 
 
-def check_pieces_of_a_fixed_norm_take_their_own_signs(mesh, shape, piece, **options):
+def check_muon_takes_the_single_process_step(mesh, placements, shape, /, most_sent=None, **options):
+    """`most_sent` is in all-gathers, and by default 2/P with some room for the sums."""
     start, gradients = torch.randn(shape).double() / 9, torch.randn(4, *shape).double()
-    gradients.view(4, -1, piece * shape[-1])[:, 0] *= 3
-    options = {"manifold": "fixed-norm", "cell_size": 8, "momentum": 0, "lr": 1e-7, **options}
-    (weight,), optimizer = sharded([start], gradients[:1], mesh, geobis.Muon, **options)
-    optimizer.step()
-    ours = (weight.full_tensor().detach() - start).view(-1, piece, shape[-1])
-    for moved, gradient in zip(ours, gradients[0].view_as(ours), strict=True):
-        assert torch.cosine_similarity(moved.flatten(), -gradient.flatten(), 0) > 0.9
-    # Only a sign of its own gives every piece an equal step, whatever its gradient's size.
-    assert_close(ours.norm(dim=(1, 2)).min(), ours.norm(dim=(1, 2)).max(), atol=0, rtol=0.1)
-    optimizer.param_groups[0]["lr"] = 0.3
-    for gradient in gradients:
-        weight.grad = cut(gradient, mesh)
-        optimizer.step()
-    matrices = options.get("split", 1) * (len(start) if len(shape) == 3 else 1)
-    before, now = (each.reshape(matrices, -1) for each in (start, weight.full_tensor().detach()))
-    assert_close(now.norm(dim=1), before.norm(dim=1))
-    assert (torch.cosine_similarity(now, before) < 0.9).all()
-    assert optimizer.state[weight]["shard_whitener"].placements == (Shard(0),)
-
-
-def check_whole_experts_give_the_single_process_run(mesh):
-    start, gradients = torch.randn(4, 32, 40).double() / 50, torch.randn(6, 4, 32, 40).double()
     gradients[:, 1] = 0
-    options = {"manifold": "fixed-norm", "grow_to": 0.025, "lr": 0.3}
-    (weight,), optimizer = sharded([start], gradients[:1], mesh, geobis.Muon, **options)
-    for gradient in gradients:
-        weight.grad = cut(gradient, mesh)
-        optimizer.step()
-    assert_close(weight.full_tensor(), after(start, gradients, geobis.Muon, **options))
+    weight = nn.Parameter(placed(start, mesh, placements))
+    twin, group = nn.Parameter(start.clone()), {"manifold": "fixed-norm", "lr": 0.2, **options}
+    optimizer, alone = (geobis.Muon([{"params": [each], **group}]) for each in (weight, twin))
+    for twin.grad in gradients:
+        weight.grad = placed(twin.grad, mesh, placements)
+        sent = bytes_sent(optimizer.step)
+        alone.step()
+    assert_close(weight.full_tensor(), twin)
+    stored, expected = (each.state_dict()["state"][0] for each in (optimizer, alone))
+    assert_close({k: v.full_tensor() if is_sharded(v) else v for k, v in stored.items()}, expected)
+    shards = start.numel() / max(weight.to_local().numel(), 1)
+    share = sent / bytes_sent(weight.full_tensor)
+    assert share < (most_sent or 2 / round(shards) + 0.15), (shape, options, share)
+
+
+def check_tiles_on_every_kind_of_shard(mesh):
+    rows, columns, size = [Shard(0)], [Shard(1)], mesh.size()
+    for placements, shape, options in [
+        (rows, (352, 128), {"grow_to": 0.12}),
+        (columns, (128, 352), {"gain": True}),
+        (rows, (384, 128), {"split": 3, "tile_size": 64}),
+        (rows, (128, 384), {"split": 3, "dim": -2}),
+        (rows, (384, 192), {"split": (4, 1, 1)}),
+        (rows, (128, 32, 3, 3), {"shape": (128, -1)}),
+        (rows, (4, 192, 64), {"split": 2, "most_sent": 0.15}),
+        ([Shard(2)], (3, 96, 128), {}),
+        (rows, (4000, 32), {"manifold": "euclidean", "whiten": True, "most_sent": 0.3}),
+        # Uneven shards, of which one may be empty, and what must be gathered.
+        (rows, (3, 40, 32), {"most_sent": 9}),
+        (rows, (37, 16), {"most_sent": 9}),
+        (rows, (37, 15), {"most_sent": 30}),
+        (columns, (40, 16), {"manifold": "euclidean", "whiten": True, "most_sent": 9}),
+    ]:
+        check_muon_takes_the_single_process_step(mesh, placements, shape, **options)
+    if size == 4:
+        grid = distributed.init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "model"))
+        # HSDP, and FSDP2 over each kind of tensor parallelism.
+        for placements in (
+            [Replicate(), Shard(0)],
+            [Shard(0), Shard(1)],
+            [_StridedShard(0, split_factor=2), Shard(0)],
+        ):
+            check_muon_takes_the_single_process_step(grid, placements, (384, 128))
+            head = {"manifold": "euclidean", "whiten": True, "most_sent": 9}
+            check_muon_takes_the_single_process_step(grid, placements, (400, 32), **head)
 
 
 def orthogonal_adam(model):
@@ -201,6 +231,11 @@ def check_fsdp2_resumes(mesh, folder, build):
     checkpoint.load(state := state_of(resumed), checkpoint_id=folder)
     set_state_dict(*resumed, **state)
     assert_identical(train(*resumed, range(3, 6)), train(*original, range(3, 6)))
+    # The same checkpoint opens with no shards.
+    whole = nn.Sequential(nn.Linear(20, 128), nn.Tanh(), nn.Linear(128, 8)).bfloat16()
+    checkpoint.load(state := state_of(run := (whole, build(whole))), checkpoint_id=folder)
+    set_state_dict(*run, **state)
+    assert run[1].state[whole[0].weight]["step"] == 3
 
 
 def check_all(rank, size, folder):
@@ -209,7 +244,7 @@ def check_all(rank, size, folder):
     )
     mesh, double = distributed.init_device_mesh("cpu", (size,)), torch.float64
     torch.manual_seed(0)
-    check_a_step_sends_under_a_quarter_of_an_all_gather(mesh)
+    check_what_a_step_sends(mesh)
     for dtype, optimizer, options in [
         (double, geobis.Adam, {"gain": True}),
         (torch.bfloat16, geobis.Adam, {}),
@@ -227,9 +262,7 @@ def check_all(rank, size, folder):
     check_the_sizes_of_cut_rows_are_the_single_processes(mesh)
     for shape in ((96, 20), (20, 96)):
         check_drift_is_removed(mesh, shape)
-    check_pieces_of_a_fixed_norm_take_their_own_signs(mesh, (128, 48), 128 // size)
-    check_pieces_of_a_fixed_norm_take_their_own_signs(mesh, (384, 24), 128 // size, split=3)
-    check_whole_experts_give_the_single_process_run(mesh)
+    check_tiles_on_every_kind_of_shard(mesh)
     check_fsdp2_resumes(mesh, f"{folder}/adam{size}", orthogonal_adam)
     check_fsdp2_resumes(mesh, f"{folder}/muon{size}", partial(geobis.Muon, cell_size=8))
     distributed.destroy_process_group()

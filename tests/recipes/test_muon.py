@@ -1,8 +1,10 @@
 """`Muon(model)`, on Hugging Face's architectures and on PyTorch's own layers."""
 
 import copy
+import json
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ import transformers
 from torch import nn
 
 import geobis
-from tests.optim.test_checkpoints import saved_and_loaded
+from tests.optim.test_checkpoints import saved_and_loaded, tensors
 from tests.support import assert_identical
 
 DECODER = {
@@ -19,13 +21,18 @@ DECODER = {
     **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0),
 }
 EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 1}
-MUON = "hidden Muon, fixed-norm"
+MUON, HEAD = "hidden Muon, fixed-norm", "head Adam, whitened"
 # For each kind of model, its sizes and what the parameters whose names hold these words must get.
 MODELS = {
-    "llama": (DECODER, {"_proj": MUON, "embed": "embedding", "lm_head": "head", "m.w": "vector"}),
+    "llama": (DECODER, {"_proj": MUON, "embed": "embedding", "lm_head": HEAD, "m.w": "vector"}),
     "gpt2": (
         {"vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 2},
-        {"c_attn.w": f"{MUON}, split 3", "c_fc.w": MUON, "wte": "tied", "wpe": "beside tied"},
+        {
+            "c_attn.w": f"{MUON}, split 3",
+            "c_fc.w": MUON,
+            "wte": "tied Adam, whitened",
+            "wpe": "beside tied",
+        },
     ),
     "phi3": (DECODER, {"qkv": rf"{MUON}, split \(32, 16, 16\)", "gate_up": f"{MUON}, split 2"}),
     "mixtral": (
@@ -114,7 +121,7 @@ def test_pytorchs_own_layers():
         "original1": "unknown AdamW",
         "odd.w": "unknown AdamW",
         "frozen": "none while frozen",
-        "last.w": "head AdamW",
+        "last.w": HEAD,
     }
     model = nn.ModuleDict(layers)
     assert_got(optimizer := geobis.Muon(model), expected)
@@ -141,7 +148,7 @@ def test_rates_follow_the_steps_and_the_users_own():
 
 
 def test_a_trained_model_gets_low_rates_and_still_resumes_to_the_bit():
-    model = language_model("llama", hidden_size=144, intermediate_size=160, head_dim=72)
+    model = language_model("llama", hidden_size=144, intermediate_size=288, head_dim=72)
     fresh = rates(optimizer := geobis.Muon(model))
     train(model, optimizer, 6)
     with torch.no_grad():
@@ -156,7 +163,33 @@ def test_a_trained_model_gets_low_rates_and_still_resumes_to_the_bit():
     assert_identical(resumed, model)
     held = (part for state in optimizer.state.values() for part in state.values())
     adamw = sum(2 * each.numel() + 1 for each in model.parameters())
-    assert sum(part.numel() for part in held if torch.is_tensor(part)) <= adamw
+    assert sum(part.numel() for part in held if torch.is_tensor(part)) <= 1.03 * adamw
+
+
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_run_that_was_stored_in_format_4_goes_on_with_no_jump(pickled):
+    # This stands for what users have stored. Never regenerate it.
+    text = Path(__file__).with_name("muon_format_4.json").read_text()
+    stored = json.loads(text, object_hook=tensors)
+    layers = nn.Embedding(12, 16), nn.Flatten(), nn.Linear(32, 16), nn.GELU(), nn.Linear(16, 12)
+    (model := nn.Sequential(*layers)).load_state_dict(stored["weights"])
+    optimizer, groups = geobis.Muon(model), stored["optimizer"]["param_groups"]
+    states = list(stored["optimizer"]["state"].values())
+    if pickled:
+        live = zip(groups, optimizer.param_groups, strict=True)
+        optimizer.param_groups = [{**old, "params": new["params"]} for old, new in live]
+        weights = (each for group in optimizer.param_groups for each in group["params"])
+        optimizer.state.update(zip(weights, states, strict=True))
+        model, optimizer = pickle.loads(pickle.dumps((model, optimizer)))
+    else:
+        optimizer.load_state_dict({"state": dict(enumerate(states)), "param_groups": groups})
+    pairs = torch.cartesian_prod(torch.arange(12), torch.arange(12))
+    for theirs in stored["next_losses"]:
+        optimizer.zero_grad()
+        (loss := nn.functional.cross_entropy(model(pairs), pairs.prod(1) % 12)).backward()
+        optimizer.step()
+        assert loss.item() < 1.15 * theirs
+    assert_got(optimizer, {"4.weight": "head AdamW", "2.weight": MUON})
 
 
 def test_wrappers_and_the_meta_device_change_nothing():

@@ -42,8 +42,6 @@ class Direction(NamedTuple):
     signed: bool = False
     #: For a sign, from `Geometry.stirred`: 1 for each matrix that is to move, and 0 for the others.
     stirred: Tensor | None = None
-    #: For a sign of cells, where the geometry `folds`: its memory, which starts as zeros.
-    whitener: Matrices | None = None
 
     def divisors(self, points: Matrices, unscaled: float, power: int = 1) -> Tensor:
         """For each row, its scale, or `unscaled` if there is none, times a power of its radius.
@@ -64,8 +62,6 @@ class Split(NamedTuple):
     kind: str
     block_size: int = 1
     retraction: str = "cayley"
-    #: As for `Layout`.
-    folded: int = 0
     #: The blocks will be moved, all or by cells, and never read. The move may update the momentum.
     unread: bool = False
     #: A gradient's tangent part is only rounding, if it is no larger a share of the whole.
@@ -186,8 +182,8 @@ class Geometry(ABC):
     )
     #: Each row is a point of its own, so a vector is valid, and rows can be stepped alone.
     rowwise = False
-    #: Each such row is a whole matrix, flattened, and the signs of its cells take a whitener.
-    folds = False
+    #: Each such row is a whole matrix, flattened.
+    flattens = False
     #: A row of zeros is off the manifold, but one in a table may stand for padding.
     takes_zero_row = False
     #: Rounding errors add up over the steps, unless `correct` is called now and then.

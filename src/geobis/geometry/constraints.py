@@ -101,11 +101,19 @@ def locate(tensor: Tensor, options: Mapping[str, Any]) -> Constraint:
             f"manifold={manifold!r} does not take {tensor.dtype}. "
             f"Convert the tensor to one of {list(geometry.dtypes)}."
         )
-    if geometry.folds and tensor.ndim == 3 and options["shape"] is None:
-        options = {**options, "shape": tensor.shape}
-    layouts = views_of(tensor.shape, options, geometry.rowwise and not geometry.folds)
+    if geometry.flattens:
+        layouts = matrix_views(tensor, options)
+    else:
+        layouts = views_of(tensor.shape, options, geometry.rowwise)
     turned = [geometry.passes(layout)[0] for layout in layouts]
     return Constraint(geometry, turned, radius_of(geometry, options))
+
+
+def matrix_views(tensor: Tensor, options: Mapping[str, Any]) -> list[Layout]:
+    """The matrices that each have a fixed norm. Three axes are a stack of them, as of experts."""
+    if tensor.ndim == 3 and options["shape"] is None:
+        options = {**options, "shape": tensor.shape}
+    return views_of(tensor.shape, options, vectors=False)
 
 
 def _is_positive(value: Any) -> bool:
@@ -138,7 +146,7 @@ def radius_of(geometry: Geometry, options: Mapping[str, Any]) -> float | None:
         )
     if curvature:
         return float(curvature) ** -0.5
-    own = gain or radius == "start" or (geometry.folds and radius is None)
+    own = gain or radius == "start" or (geometry.flattens and radius is None)
     return None if own else float(radius or 1)
 
 

@@ -55,8 +55,6 @@ class Layout(NamedTuple):
     transposed: bool = False
     #: The axis, start and length of the part that it views, if not the whole tensor.
     part: tuple[int, int, int] | None = None
-    #: If each row is a whole matrix, flattened: the rows of that matrix. Otherwise 0.
-    folded: int = 0
 
     @property
     def oriented(self) -> tuple[int, int, int]:

@@ -10,11 +10,7 @@ from geobis.kernels.operands import LARGEST_SMALL_CELL
 from geobis.kernels.pairs import in_order
 from geobis.kernels.rotations import ANGLES
 from geobis.kernels.signs import matrix_sign
-
-
-def positive(squares: Tensor) -> Tensor:
-    """With the least number of their type in place of zero."""
-    return squares.clamp(min=torch.finfo(squares.dtype).tiny)
+from geobis.updates.scales import positive
 
 
 def _real(stack: Matrices) -> Matrices:
@@ -92,7 +88,7 @@ class _RowsFrame(Frame):
 
 
 class SignedRows(Blocks):
-    """Follows the sign of a table, or of the matrix that each of its rows holds, cell by cell.
+    """Follows the sign of a table, cell by cell.
 
     Each gradient is projected, and the momentum is not. Its weak directions are what a sign lifts,
     and a projection would fill them with the weight itself. A row whose gradient has no tangent
@@ -104,15 +100,9 @@ class SignedRows(Blocks):
         squares = products(points, points)
         self._squares, self._empty = squares.masked_fill(squares == 0, 1), squares == 0
         whole = products(blend.gradient, blend.gradient)
-        along = self._normal_share(products(blend.gradient, points))
+        along = products(blend.gradient, points) / self._squares
         self._stirred = along * along * self._squares < whole * (1 - split.rounding**2)
         super().__init__(points, blend.settled(points.kernels.mix(blend, points, along)), split)
-        if split.folded:
-            self.matrices, self.rows = points.count * points.rows, split.folded
-
-    def _normal_share(self, products: Tensor) -> Tensor:
-        """The multiple of each row that a vector must lose, from their product."""
-        return products / self._squares
 
     def norms(self) -> Tensor:
         raise TypeError("A sign has no blocks to score.")
@@ -132,8 +122,7 @@ class SignedRows(Blocks):
 
     def _signs(self, order: Tensor, cells: int) -> Matrices:
         followed = self.blend.gradient
-        if not self.split.folded:
-            followed.scale(self._stirred.to(self._squares.dtype), None)
+        followed.scale(self._stirred.to(self._squares.dtype), None)
         stack = followed.tensor.view(self.matrices, self.rows, -1)
         if cells == 1 and self.rows > LARGEST_SMALL_CELL:
             return Matrices([matrix_sign(stack)], followed.shape)
@@ -145,9 +134,8 @@ class SignedRows(Blocks):
         squares, radii, stirred = self._squares, self.points.radii, self._stirred
         # A sign is not quite tangent, so its tangent part is brought back to the matrix's norm.
         along = products / squares
-        typical = lengths = (signs - along * products).clamp_(min=0) * stirred
-        if not self.split.folded:
-            typical = lengths.sum(1, keepdim=True) / stirred.sum(1, keepdim=True).clamp_(min=1)
+        lengths = (signs - along * products).clamp_(min=0) * stirred
+        typical = lengths.sum(1, keepdim=True) / stirred.sum(1, keepdim=True).clamp_(min=1)
         distances = step_size * (lengths / positive(typical)).sqrt_()
         angles = ANGLES[self.split.retraction](distances)
         gain = angles.sin().mul_(squares.sqrt()).div_(positive(lengths).sqrt_()).neg_()

@@ -24,8 +24,7 @@ def views_of(sizes: Sequence[int], options: Mapping[str, Any], vectors: bool) ->
     if across and rows == 1 and split is None:
         raise ValueError(f"dim={dim} would make vectors of one entry. Leave it out.")
     whole = Layout(math.prod(batch), rows, columns, vectors and across and rows > 1)
-    layouts = [whole] if split is None else _split(whole, sizes, split, int(across))
-    return [each._replace(folded=_folded(each, sizes)) if vectors else each for each in layouts]
+    return [whole] if split is None else _split(whole, sizes, split, int(across))
 
 
 def _ambiguity(sizes: tuple[int, ...], manifold: str, vectors: bool) -> str:
@@ -118,14 +117,16 @@ def _split(whole: Layout, sizes: Sequence[int], split: Any, axis: int) -> list[L
     ]
 
 
-def _folded(layout: Layout, sizes: Sequence[int]) -> int:
-    if layout.transposed:
-        return 0
-    if layout.part:
-        sizes = [layout.part[2] if at == layout.part[0] else size for at, size in enumerate(sizes)]
+def unflattened(table: Layout, sizes: Sequence[int]) -> Layout | None:
+    """The matrices of the tensor that a table's rows hold, or None if each is a plain vector."""
+    if table.transposed:
+        return None
+    if table.part:
+        sizes = [table.part[2] if at == table.part[0] else size for at, size in enumerate(sizes)]
     # Several rows that each hold one slice of the tensor are a table, such as of unit filters.
-    for axis in range(len(sizes) - 1)[: None if layout.rows == 1 else 1]:
-        rows, rest = divmod(layout.columns, math.prod(sizes[axis + 1 :]))
+    for axis in range(len(sizes) - 1)[: None if table.rows == 1 else 1]:
+        columns = math.prod(sizes[axis + 1 :])
+        rows, rest = divmod(table.columns, columns)
         if rows > 1 and not rest:
-            return rows
-    return 0
+            return Layout(table.count * table.rows, rows, columns, part=table.part)
+    return None

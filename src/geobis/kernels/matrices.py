@@ -89,10 +89,6 @@ class Matrices:
         """The matrices that this process holds."""
         return self
 
-    def beside(self, local: "Matrices") -> "Matrices":
-        """The stack of which `local` is this process's share, if it is shared out as this is."""
-        return local
-
     @property
     def stored(self) -> "Matrices":
         """The same memory, as the matrices that it holds row by row."""

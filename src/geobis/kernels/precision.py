@@ -93,7 +93,7 @@ class stepping(full_precision):
 
 @cache
 def rough_type(device: torch.device, dtype: torch.dtype) -> torch.dtype:
-    """The quickest type for a product whose sign alone is wanted: bfloat16 in hardware."""
+    """The quickest type for the products of whitening: bfloat16 in hardware."""
     if device.type == "cuda":
         quick = torch.cuda.is_bf16_supported(including_emulation=False)
     else:

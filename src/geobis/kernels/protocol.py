@@ -78,15 +78,8 @@ class Backend(Protocol):
     def turn_cells(self, step: CellStep) -> None:
         """Each cell's products, the solve for its rotation, and that rotation's application."""
 
-    def sign_cells(self, vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
-        """Replace each cell's rows, cut as in a `CellStep`, by their matrix sign.
-
-        Returns the Gram matrices that the cells had, of shape (count, cells, size, size) and padded
-        with zeros. Those of a matrix share one unknown factor, so that none overflows.
-        """
-
-    def shrink_cells(self, matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
-        """Add share·(I + Γ)⁻¹(I − Γ) times each cell's rows to them, for its Γ in `grams`."""
+    def sign_cells(self, vectors: Tensor, order: Tensor, cell_count: int) -> None:
+        """Replace each cell's rows, cut as in a `CellStep`, by their matrix sign."""
 
     def mix_in_frame(self, space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
         """`mix`, of a gradient's coordinates and a momentum's tangent part, into new memory."""

@@ -263,24 +263,11 @@ def turn_cells(step: CellStep) -> None:
         matrices.write(stack)
 
 
-def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
     cells, tiny = _Cells(order, cell_count, ordered=True), torch.finfo(vectors.dtype).tiny
     taken = cells.take_padded(vectors)
     taken /= taken.abs().amax((1, 2, 3), keepdim=True).clamp_(min=tiny)
     cells.add(vectors.zero_(), matrix_sign(taken.flatten(0, 1)).view_as(taken))
-    return taken @ taken.mT
-
-
-def _shrinking(grams: Tensor, share: float) -> Tensor:
-    """share·(I + Γ)⁻¹(I − Γ), which is that share of a Cayley transform."""
-    factors = INCREMENTS["cayley"](-2 * grams)
-    factors.diagonal(dim1=-2, dim2=-1).add_(1)
-    return factors.mul_(share)
-
-
-def shrink_cells(matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
-    cells = _Cells(order, grams.shape[1], ordered=True)
-    cells.add(matrices, _shrinking(grams, share) @ cells.take_padded(matrices))
 
 
 def _chunks(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:

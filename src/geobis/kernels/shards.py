@@ -2,11 +2,10 @@
 
 If the matrices are stored transposed, each process has a share of every row, and they add up their
 cells' products. Otherwise each has whole rows, and they lend each other a few: see `lending`.
-A matrix of fixed norm needs neither. Its pieces share only sums, such as that norm.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -52,51 +51,6 @@ class Shards(Matrices):
                 distributed.broadcast(panel, group=self.group, group_src=rank)
                 if rank < self.group.rank():
                     stack -= panel @ (panel.mT @ stack)
-
-
-class Pieces(Shards):
-    """Flattened matrices, of which this process holds some equal pieces, flattened too."""
-
-    def __init__(self, local: Matrices, group: Any, owners: Tensor, shape: Any) -> None:
-        """`owners` has each piece's matrix."""
-        Matrices.__init__(self, local.parts, shape, radii=local.radii)
-        self._local, self._whole = local, (group, owners, shape)
-        self.kernels = _PieceKernels(group, owners, shape[0])
-
-    def at(self, radii: Tensor | None) -> Matrices:
-        return Pieces(self.local.at(radii), *self._whole)
-
-    def beside(self, local: Matrices) -> Matrices:
-        return Pieces(local, *self._whole)
-
-
-class _PieceKernels(NamedTuple):
-    """Passes over the pieces, which take and give a number for each whole matrix."""
-
-    group: Any
-    owners: Tensor
-    matrices: int
-
-    def row_products(self, left: Pieces, right: Pieces) -> Tensor:
-        own = left.local.inner(right.local)
-        sums = own.new_zeros(self.matrices, 1).index_add_(0, self.owners, own)
-        distributed.all_reduce(sums, group=self.group)
-        return sums
-
-    def combine(
-        self,
-        targets: Pieces,
-        keep: Tensor,
-        sources: Any = None,
-        gain: Any = None,
-        healthy: Any = None,
-    ) -> None:
-        added = () if sources is None else (sources.local, gain[self.owners])
-        targets.local.kernels.combine(targets.local, keep[self.owners], *added)
-
-    def mix(self, blend: Blend, points: Pieces, along: Tensor) -> Matrices:
-        local = points.local
-        return points.beside(local.kernels.mix(_local_blend(blend), local, along[self.owners]))
 
 
 def _local_blend(blend: Any) -> Blend:

@@ -11,15 +11,17 @@ def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
-def upload(numbers: Sequence[int], device: torch.device) -> Tensor:
+def upload(
+    numbers: Sequence[float], device: torch.device, dtype: torch.dtype = torch.int64
+) -> Tensor:
     """The numbers, in new memory there."""
     if is_capturing():
         # A replayed copy would read host memory that is long gone. A launch keeps its arguments.
-        table = torch.zeros(len(numbers), dtype=torch.int64, device=device)
+        table = torch.zeros(len(numbers), dtype=dtype, device=device)
         torch._foreach_add_(table.unbind(), list(numbers))
         return table
     pinned = device.type == "cuda"
-    table = torch.tensor(numbers, dtype=torch.int64, device="cpu", pin_memory=pinned)
+    table = torch.tensor(numbers, dtype=dtype, device="cpu", pin_memory=pinned)
     return table.to(device, non_blocking=pinned)
 
 

@@ -120,10 +120,6 @@ class _Scratch:
         rows, self.tolerance = 2 * size - 3, SIGNS_TOLERANCE
         return self._tensor(form, COUNT, rows, width), self._order(rows), 2
 
-    def shrink_cells(self, width: int = 80, size: int = 32, form: Form = PLAIN) -> Variant:
-        rows, factors = 2 * size - 2, self._tensor(PLAIN, COUNT, 2, size - 1, size)
-        return self._tensor(form, COUNT, rows, width), factors @ factors.mT, self._order(rows), 0.4
-
     def pair_scores(self, product: torch.dtype = SINGLE, *types: torch.dtype) -> Variant:
         return self._tensor(Form(product), COUNT, ROWS, ROWS), *self._rows(types or [SINGLE] * 2)
 
@@ -161,11 +157,9 @@ class _Scratch:
 
 def _outcome(backend: Any, name: str, variant: Variant, scratch: _Scratch) -> list[Tensor]:
     result = getattr(backend, name)(*getattr(scratch, name)(*variant))
-    # These two are defined no further.
     if name == "adopt":
+        # Its flags are defined no further.
         result = result.any(1)
-    elif name == "sign_cells":
-        result = result / result.abs().amax((1, 2, 3), keepdim=True)
     results = () if result is None else result if isinstance(result, tuple) else (result,)
     found = (each.read() if isinstance(each, Matrices) else each for each in results)
     return [each.cpu() for each in (*found, *scratch.made)]

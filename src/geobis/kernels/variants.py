@@ -112,7 +112,6 @@ VARIANTS: dict[str, Callable[..., Variant]] = {
     "probe_generators": _probe_generators,
     "turn_cells": _turn_cells,
     "sign_cells": lambda vectors, order, cells: _cells_of(vectors, cells),
-    "shrink_cells": lambda matrices, grams, order, share: _cells_of(matrices, grams.shape[1]),
     "pair_scores": _types,
     "proxy_scores": _types,
     "pair_products": lambda *_: (),

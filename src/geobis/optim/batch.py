@@ -5,7 +5,6 @@ be a copy that `store` writes back. A table with a sparse gradient is cut down t
 touches.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import partial
 from operator import itemgetter
@@ -18,11 +17,11 @@ from geobis.designs.base import Allowance
 from geobis.designs.catalogue import DESIGNS
 from geobis.designs.stream import Stream
 from geobis.geometry.base import Blocks, Direction
-from geobis.geometry.layout import Layout, local_part
+from geobis.geometry.layout import local_part
 from geobis.kernels import HALF_TYPES, is_accelerated, working_type
 from geobis.kernels.matrices import Matrices, is_plain
 from geobis.kernels.operands import JUST_MOMENTUM, Blend, Mix, precise, widen
-from geobis.kernels.shards import Pieces, Shards
+from geobis.kernels.shards import Shards
 from geobis.kernels.transfers import upload
 from geobis.optim.binding.checks import Checked
 from geobis.optim.binding.members import SLOTS, State
@@ -30,26 +29,18 @@ from geobis.optim.binding.passes import Pass
 from geobis.optim.drift import correct_in_turn, correct_members
 from geobis.optim.guard import LARGEST_GRADIENT, Clearance
 from geobis.optim.masters import round_masters
+from geobis.updates.scales import gain_factors, kept_radii
 
 # The weight of the past in the proxy scores.
 PROXY_SMOOTHING = 0.9
-# A norm that is further than this from the radius that it started with was set by the user.
-RADIUS_TOLERANCE = 1e-4
-# A gain's logarithm moves at most this far in a step, and its radius stays clear of underflow.
-LONGEST_GAIN_STEP = 0.5
-RADIUS_BOUNDS = 1e-15, 1e15
 # A smaller share of a gradient is not told from the rounding of the sums that project it.
 ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-7}
 _STEP = itemgetter("step")
 
 
-def _shard_of(layout: Layout, group: Any) -> Layout:
-    if not layout.folded:
-        return layout._replace(rows=layout.rows // group.size())
-    # Equal pieces, of which none lies in two matrices.
-    rows = layout.count * layout.folded // group.size()
-    piece, width = math.gcd(rows, layout.folded), layout.columns // layout.folded
-    return layout._replace(count=rows // piece, columns=piece * width, folded=piece)
+def rounding_of(dtype: torch.dtype) -> float:
+    """The share of a gradient of this type below which its tangent part is only rounding."""
+    return max(torch.finfo(dtype).eps, ROUNDING[working_type(dtype).to_real()])
 
 
 class Stage:
@@ -73,22 +64,13 @@ class Stage:
         self.names = [(options["seed"], m.position, 2 * each.part + each.side) for m in members]
         self.has_gain = bool(options.get("gain")) and each.last
         #: Of what this process steps.
-        self.layout = layout = each.layout if group is None else _shard_of(each.layout, group)
-        whole = len(members) * each.layout.count, *each.layout.oriented[1:]
-        if group is not None and layout.folded:
-            pieces = torch.arange(layout.count, device=first.device) + group.rank() * layout.count
-            firsts = torch.arange(0, whole[0], each.layout.count, device=first.device)
-            owners = firsts[:, None] + pieces * layout.folded // each.layout.folded
-            self.share: Any = partial(Pieces, group=group, owners=owners.flatten(), shape=whole)
-        else:
-            self.share = partial(Shards, group=group, cuts_rows=not layout.transposed)
+        rows = each.layout.rows // (1 if group is None else group.size())
+        self.layout = layout = each.layout._replace(rows=rows)
+        self.share = partial(Shards, group=group, cuts_rows=not layout.transposed)
         self.shape = len(members) * layout.count, *layout.oriented[1:]
         self.form = self.shape, layout.transposed
         unread = DESIGNS[each.plan.design].batched and not options["statistics"]
-        rounding = max(torch.finfo(first.dtype).eps, ROUNDING[working_type(first.dtype).to_real()])
-        self.split = each.plan.split._replace(
-            folded=layout.folded, unread=unread, rounding=rounding
-        )
+        self.split = each.plan.split._replace(unread=unread, rounding=rounding_of(first.dtype))
         #: The design and what it may spend, unless that depends on the blocks.
         design, fixed = each.plan.design, Allowance(0, cell_size=each.plan.cell_size)
         self.allowance = (
@@ -110,7 +92,9 @@ class Stage:
             "device": first.device,
         }
         radius = each.constraint.radius
-        self.radii = None if radius in (None, 1) else torch.full((whole[0], 1), radius, **self.real)
+        self.radii = (
+            None if radius in (None, 1) else torch.full((self.shape[0], 1), radius, **self.real)
+        )
 
     def note_resets(self, states: Sequence[State]) -> None:
         """Give a table its record of reset rows at once: a checkpoint loads only keys it finds."""
@@ -196,9 +180,8 @@ class Batch:
         radii = self.geometry.radii(weights)
         if self.options.get("gain"):
             return radii
-        # Measured anew at each step, a radius would drift with the rounding.
-        first = self.numbers("radius")
-        return first.copy_(first.where((radii - first).abs_() < RADIUS_TOLERANCE * first, radii))
+        stored = self.numbers("radius")
+        return stored.copy_(kept_radii(stored, radii))
 
     def _open(self, name: str, tensors: Sequence[Tensor]) -> Matrices:
         stage, layout = self.stage, self.stage.layout
@@ -274,14 +257,11 @@ class Batch:
 
     def grow(self, logarithms: Tensor) -> None:
         """Add these to the logarithms of the radii, once the points have moved."""
-        factors = logarithms.clamp(-LONGEST_GAIN_STEP, LONGEST_GAIN_STEP).exp_()
-        # No entry exceeds the radius, or on an orbit the weight's norm. Its type must hold them.
-        limits, sizes = torch.finfo(self.stage.parameters[0].dtype), self.radii
+        # No entry exceeds the radius, or on an orbit the weight's norm.
+        sizes = self.radii
         if "radius" not in self.geometry.scale_options:
             sizes = self.points.squares.sqrt().to(sizes.dtype)
-        bounds = max(RADIUS_BOUNDS[0], limits.tiny), min(RADIUS_BOUNDS[1], limits.max / 2)
-        least, most = (bound / sizes for bound in bounds)
-        self._growth = factors.clamp_(least.clamp_(max=1), most.clamp_(min=1))
+        self._growth = gain_factors(logarithms, sizes, self.stage.parameters[0].dtype)
 
     def blend(self, followed: Mix, stored: Mix | None) -> Blend:
         """These mixes of momentum and gradient. With none to store, there is no momentum."""

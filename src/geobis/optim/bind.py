@@ -24,6 +24,7 @@ from geobis.optim.guard import Guard, obeys_flag
 from geobis.optim.masters import has_fitting_master
 from geobis.optim.program import Lot, Program
 from geobis.optim.rule import Rule, rate_of
+from geobis.optim.tiled.program import TiledProgram
 
 # The most entries in a batch of several parameters. It then stays in cache between its passes.
 BATCH_ENTRIES = 2**21
@@ -71,6 +72,7 @@ class Binding:
         members = members_of(groups, rule)
         self.members: list[Checked] = []
         self.groups: list[BoundGroup] = []
+        tiled: list[tuple[Checked, BoundGroup]] = []
         for group in groups:
             first = len(self.members)
             for parameter in group["params"]:
@@ -80,8 +82,11 @@ class Binding:
                     operands = members[parameter], place, state, group, stamps
                     self.members.append(_checked(*operands, rule.signed))
             if own := self.members[first:]:
-                programs = list(_programs(own, states, group, rule))
-                self.groups.append(BoundGroup(group, programs, hyperparameters))
+                others = [each for each in own if not _has_tiles(each)]
+                programs = list(_programs(others, states, group, rule)) if others else []
+                self.groups.append(bound := BoundGroup(group, programs, hyperparameters))
+                tiled += [(each, bound) for each in own if _has_tiles(each)]
+        self.tiled = TiledProgram(tiled, states) if tiled else None
         self.guard = Guard(self.members)
         self.irregular = [each for each in self.members if not each.regular]
         self._constrained = [each.parameter for each in self.members if each.passes]
@@ -124,6 +129,10 @@ def _checked(
             check_on_manifold(parameter, name, group)
     obeys = obeys_flag(member, group, signed)
     return Checked(member, *member[:4], place, regular, recast, trusted, obeys)
+
+
+def _has_tiles(member: Checked) -> bool:
+    return bool(member.passes and member.passes[0].matrices)
 
 
 def _programs(

@@ -23,6 +23,8 @@ class Replays:
         #: The parameters of the last ordinary step, and those of the graphs.
         self._warm: set[Tensor] = set()
         self._captured: set[Tensor] = set()
+        #: Whatever holds tensors that the graphs read.
+        self.kept: list[object] = []
 
     def begin_capture(
         self, members: Sequence[Checked], groups: Sequence[Mapping[str, Any]], signed: bool

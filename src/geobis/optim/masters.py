@@ -1,6 +1,6 @@
 """The float32 master copy through which a half-precision weight is stepped."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -10,6 +10,39 @@ from geobis.kernels import HALF_TYPES, backend
 from geobis.kernels.matrices import Matrices, is_gapless, is_plain
 from geobis.optim.binding.checks import Checked
 from geobis.optim.binding.members import State
+from geobis.optim.guard import Clearance
+
+
+class Masters:
+    """Brings the step counts and the masters of some like, constrained weights up to date."""
+
+    def __init__(self, members: Sequence[Checked]) -> None:
+        self._members, self._parameters = members, [each.parameter for each in members]
+        self._half, self._fresh = self._parameters[0].dtype in HALF_TYPES, True
+
+    def begin(self, states: Mapping[Tensor, State], clearance: Clearance) -> list[State]:
+        """Count a step, unless a CUDA graph does. Returns the weights' states."""
+        own = list(map(states.__getitem__, self._parameters))
+        for state in own:
+            state["step"] = int(state.get("step", 0)) + (clearance.elapsed is None)
+        if self._fresh:
+            for each, state in zip(self._members, own, strict=True):
+                each.member.follow(state)
+        if self._fresh or self._half:
+            trusted = not self._fresh or all(each.trusted for each in self._members)
+            if not (self._half and trusted and adopt_writes(self._parameters, own)):
+                for each, state in zip(self._members, own, strict=True):
+                    stepped_copy(each, state, self._fresh and each.recast)
+                if self._half and clearance.rehearses:
+                    adopt_writes(self._parameters, own)
+        self._fresh = False
+        return own
+
+    def end(self, states: Mapping[Tensor, State]) -> None:
+        """Give the weights what their masters now hold, and tell autograd that they changed."""
+        if self._half:
+            round_masters(self._parameters, list(map(states.__getitem__, self._parameters)))
+        torch.autograd.graph.increment_version(self._parameters)
 
 
 def has_fitting_master(parameter: Tensor, state: State) -> bool:
@@ -46,6 +79,11 @@ def adopt_writes(parameters: Sequence[Tensor], states: Sequence[State]) -> bool:
 def round_masters(parameters: Sequence[Tensor], states: Sequence[State]) -> None:
     """Write each master to its weight."""
     halves, masters = list(map(local_part, parameters)), [local_part(s["master"]) for s in states]
+    if halves[0].dtype is torch.float16:
+        # A norm can hold an entry that float16 cannot.
+        largest = torch.finfo(torch.float16).max
+        torch._foreach_clamp_min_(masters, -largest)
+        torch._foreach_clamp_max_(masters, largest)
     if all(is_plain(half, half.dtype) for half in halves):
         torch._foreach_copy_(halves, masters)
         return

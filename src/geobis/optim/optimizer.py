@@ -33,8 +33,10 @@ from geobis.optim.stored.formats import (
     compact,
     grouped_as_saved,
     migrated,
+    trimmed,
 )
 from geobis.optim.stored.resetting import forget, forget_rows
+from geobis.optim.tiled.whiteners import as_stored
 
 
 class ManifoldOptimizer(torch.optim.Optimizer):
@@ -109,6 +111,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             elapsed = None
             if capturing:
                 elapsed = self._replays.begin_capture(binding.members, groups, self._rule.signed)
+                self._replays.kept.append(binding)
             if clearance := binding.guard.inspect(gradients, elapsed):
                 if clearance.healthy is not None and not self._replays.counts_on_device:
                     clearance = clearance._replace(rehearses=True)
@@ -116,6 +119,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                     for program in group.programs:
                         found = program.run(states, gradients, group.rule, group.lr, clearance)
                         self._statistics |= found
+                if binding.tiled is not None:
+                    binding.tiled.run(states, gradients, clearance)
                 binding.note_step(groups, states)
                 if self._replays.counts_on_device or clearance.healthy is not None:
                     self._replays.count(binding.members, clearance)
@@ -178,10 +183,17 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         return dict(self._statistics)
 
     def state_dict(self) -> dict[str, Any]:
-        """The state, as tensors, numbers, strings and plain containers."""
+        """The state, as tensors, numbers, strings and plain containers.
+
+        If weights are sharded, every process must call this.
+        """
         self._settle()
 
         def shorten(_: object, saved: dict[str, Any]) -> None:
+            for group, stored in zip(self.param_groups, saved["param_groups"], strict=True):
+                for parameter, key in zip(group["params"], stored["params"], strict=True):
+                    if key in saved["state"]:
+                        saved["state"][key] = trimmed(as_stored(saved["state"][key], parameter))
             saved["param_groups"] = list(map(compact, saved["param_groups"]))
 
         with self.register_state_dict_post_hook(shorten, prepend=True):
@@ -221,4 +233,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrated(state))
+        for position, group in enumerate(self.param_groups):
+            if group["plans"] is None:
+                group["parameter_shapes"] = None
+                replan(group, position, self._rule.signed)
         self._forget()

@@ -1,4 +1,4 @@
-"""The step. Under every rule and design, a constrained weight moves in `step` and nowhere else.
+"""The sampled step. It moves every constrained weight but those of `tiled`.
 
 A program is bound once, and holds every choice that the shapes, types and options allow. Running
 it asks the tensors only for their addresses.
@@ -12,13 +12,13 @@ from torch import Tensor
 from geobis.analysis.statistics import step_statistics
 from geobis.designs.catalogue import DESIGNS
 from geobis.designs.pooled import Pooled
-from geobis.kernels import HALF_TYPES, working_type
+from geobis.kernels import working_type
 from geobis.optim.allowance import choose_allowance
 from geobis.optim.batch import Batch, Stage
 from geobis.optim.binding.checks import Checked
 from geobis.optim.binding.members import State
 from geobis.optim.guard import Clearance
-from geobis.optim.masters import adopt_writes, stepped_copy
+from geobis.optim.masters import Masters
 from geobis.optim.rule import Rule
 
 States = Mapping[Tensor, State]
@@ -54,8 +54,8 @@ class Lot:
         self, members: Sequence[Checked], options: Mapping[str, Any], rule: type[Rule], group: Any
     ) -> None:
         """With a process `group`, they are shards that are stepped where they lie."""
-        self.members, self.parameters = members, [each.parameter for each in members]
-        self.places, self.half = [m.place for m in members], self.parameters[0].dtype in HALF_TYPES
+        self.members, self.places = members, [each.place for each in members]
+        self._masters = Masters(members)
         stacks: dict[str, Tensor] = {}
         self.stages = [Stage(p, members, options, rule, group, stacks) for p in members[0].passes]
         self._fresh = True
@@ -63,25 +63,15 @@ class Lot:
     def begin(
         self, states: States, gradients: Sequence[Tensor], clearance: Clearance
     ) -> tuple[Any, Any]:
-        """Count a step, unless a CUDA graph does. Returns its own states and gradients."""
-        own = list(map(states.__getitem__, self.parameters))
-        for state in own:
-            state["step"] = int(state.get("step", 0)) + (clearance.elapsed is None)
+        """Returns its own states and gradients, ready for the step."""
+        own = self._masters.begin(states, clearance)
         if self._fresh:
             for each, state in zip(self.members, own, strict=True):
-                each.member.follow(state)
                 for key in state.keys() & each.member.slots if self.stages[0].as_stored else ():
                     # A loaded one may be stored transposed.
                     state[key] = state[key].contiguous()
             for stage in self.stages:
                 stage.note_resets(own)
-        if self._fresh or self.half:
-            trusted = not self._fresh or all(each.trusted for each in self.members)
-            if not (self.half and trusted and adopt_writes(self.parameters, own)):
-                for each, state in zip(self.members, own, strict=True):
-                    stepped_copy(each, state, self._fresh and each.recast)
-                if self.half and clearance.rehearses:
-                    adopt_writes(self.parameters, own)
         self._fresh, taken = False, list(map(gradients.__getitem__, self.places))
         if not self.stages[0].this_pass.last:
             # The first pass turns the gradient with the weight, and `.grad` must stay as it is.

@@ -84,6 +84,11 @@ class Rule(ABC):
         #: Every weight of the gradient takes this sign.
         self.sign = -1.0 if self.maximize else 1.0
 
+    @classmethod
+    def slots_of(cls, group: Mapping[str, Any]) -> dict[str, Slot]:
+        """Its state for the weights of this group."""
+        return cls.free_slots if group["manifold"] == "euclidean" else cls.slots
+
     def momentum_weight(self, step: Any) -> Any:
         """The momentum's size after this many equal gradients of size 1: a number, or a tensor."""
         return self.intake * (1 - self.decay**step) / (1 - self.decay)

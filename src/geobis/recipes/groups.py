@@ -173,7 +173,7 @@ def _as_stored(
     if storage.transposed and options.get("side") in _OTHER_SIDE:
         found["side"] = _OTHER_SIDE[options["side"]]
     geometry, shape = GEOMETRIES[options["manifold"]], options.get("shape")
-    rowwise = geometry.rowwise and not geometry.folds
+    rowwise = geometry.rowwise and not geometry.flattens
     table = rowwise and not (isinstance(shape, tuple) and shape[-2:-1] == (1,))
     if storage.transposed and options.get("split") and options.get("dim") is None and not table:
         # The layer's outputs are what a fused weight joins.
@@ -182,7 +182,7 @@ def _as_stored(
         return found
     if shape := storage.rows if rowwise else storage.matrices:
         return found | {"shape": shape}
-    if parameter.ndim > 2 + geometry.folds:
+    if parameter.ndim > 2 + geometry.flattens:
         sizes = tuple(parameter.shape)
         raise ValueError(
             f"{name} has shape {sizes}, which could be one matrix or a batch. Give "

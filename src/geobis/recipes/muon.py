@@ -1,9 +1,7 @@
 """Muon, for parameters that the user has grouped or for a whole model."""
 
-import math
 import sys
 from collections.abc import Callable, Iterator
-from statistics import median
 from traceback import walk_stack
 from typing import Any, Unpack
 
@@ -14,20 +12,12 @@ from geobis.optim.binding.members import names_in
 from geobis.optim.binding.options import Options, check_integer, check_number, is_on, switched_on
 from geobis.optim.optimizer import ManifoldOptimizer
 from geobis.optim.rules.muon import MuonRule
+from geobis.recipes import rates
 from geobis.recipes.patterns import names_of
 from geobis.recipes.roles import Role, roles_of
 from geobis.recipes.starts import looks_trained
 
 FOR_PARAMETERS: dict[str, Any] = {"lr": 0.04, "momentum": 0.95, "betas": (0.9, 0.999)}
-FOR_MODELS: dict[str, Any] = {"momentum": 0.8, "betas": (0.9, 0.95)}
-# Rates were tuned on runs of this length. Noise adds up as the root of the number of steps.
-TUNED_STEPS, ASSUMED_STEPS, TUNED_RATE = 200, 400, 0.06
-# And at this width. The hidden rate falls with its root, though no further than was measured.
-TUNED_WIDTH, WIDEST = 192, 512
-# A trained model has far less way to go.
-PRETRAINED_SHARE = 0.02
-# AdamW's rates in such a run. A dense layer's falls with the root of its inputs.
-FREE_RATES, DENSE_RATE = {"embedding": 0.08, "vector": 0.02}, 0.008
 _VIEWS = ("manifold", "shape", "split", "dim", "radius", "grow_to", "side", "gain")
 
 
@@ -84,7 +74,9 @@ class Muon(ManifoldOptimizer):
         nesterov: bool = True,
         *,
         steps: int | None = None,
+        batch_tokens: int | None = None,
         pretrained: bool | None = None,
+        whiten_head: bool = True,
         euclidean_lr: float | None = None,
         betas: tuple[float, float] | None = None,
         eps: float = 1e-8,
@@ -101,13 +93,20 @@ class Muon(ManifoldOptimizer):
                     "Leave it out, or give Muon the groups of geobis.param_groups(model, ...)."
                 )
             roles = roles_of(params)
-            usual = FOR_MODELS | {"lr": _default_rate(roles, steps, pretrained, lr is None)}
+            # A rate that is given needs no look at the weights.
+            run = _run(
+                roles, steps, batch_tokens, pretrained if lr is None else pretrained or False
+            )
+            usual = {"lr": run.share() * rates.hidden_rate(roles), "momentum": run.momentum()}
+            usual["betas"] = rates.BETAS
             check_number("lr", rate := usual["lr"] if lr is None else lr)
             params = _groups(params, roles, float(rate), euclidean_lr)
-        elif steps is not None or pretrained is not None:
+            if is_on({"whiten_head": whiten_head}, "whiten_head"):
+                _whiten_heads(params, own_betas=betas is None)
+        elif (steps, batch_tokens, pretrained, whiten_head) != (None, None, None, True):
             raise ValueError(
-                "steps and pretrained set the rates of a whole model. Give the model itself, as in "
-                "Muon(model, steps=1000), or leave them out."
+                "steps, batch_tokens, pretrained and whiten_head are for a whole model. Give the "
+                "model itself, as in Muon(model, steps=1000), or leave them out."
             )
         given = {"lr": lr, "momentum": momentum, "betas": betas}
         defaults = {key: usual[key] if value is None else value for key, value in given.items()}
@@ -129,6 +128,14 @@ class Muon(ManifoldOptimizer):
         if options["manifold"] == "euclidean" and inherited:
             param_group = {**param_group, "lr": options["euclidean_lr"]}
         super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        fits = group["manifold"] == "euclidean" and all(map(_can_be_whitened, group["params"]))
+        if group.get("whiten") and not fits:
+            self.param_groups.pop()
+            raise ValueError(
+                "whiten is for a Euclidean group of real matrices, such as an output layer's "
+                "weight. Move the other parameters to a group without it."
+            )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, or warn and change nothing if a gradient is NaN or infinite."""
@@ -147,7 +154,8 @@ class Muon(ManifoldOptimizer):
     def _rows(self) -> Iterator[tuple[str, ...]]:
         for position, group in enumerate(self.param_groups):
             free, split = group["manifold"] == "euclidean", group.get("split")
-            update = "AdamW" if free else f"Muon, {group['manifold']}"
+            adam = "Adam, whitened" if group.get("whiten") else "AdamW"
+            update = adam if free else f"Muon, {group['manifold']}"
             update += f", split {split}" if split and not free else ""
             rate = f"{float(group.get('initial_lr', group['lr'])):.2g}"
             names, shapes = names_in(group, position), group["parameter_shapes"]
@@ -166,28 +174,31 @@ def _is_from_zero(lr: Any) -> bool:
     return any(lr is caller.defaults.get("lr") for caller in callers)
 
 
-def _tuned_rate(roles: dict[Tensor, Role]) -> float:
-    """The hidden matrices' rate in a short run from a fresh start."""
-    hidden = [(p.numel(), role.inputs) for p, role in roles.items() if role.name == "hidden"]
-    width = median([min(inputs, size // inputs) for size, inputs in hidden] or [0])
-    return TUNED_RATE * math.sqrt(TUNED_WIDTH / min(max(width, TUNED_WIDTH), WIDEST))
-
-
-def _default_rate(
-    roles: dict[Tensor, Role], steps: int | None, pretrained: bool | None, needed: bool
-) -> float:
-    check_integer("steps", steps := ASSUMED_STEPS if steps is None else steps, 1)
-    if pretrained is None and needed:
+def _run(
+    roles: dict[Tensor, Role], steps: int | None, tokens: int | None, pretrained: bool | None
+) -> rates.Run:
+    check_integer("steps", steps := rates.ASSUMED_STEPS if steps is None else steps, 1)
+    check_integer("batch_tokens", tokens := rates.TUNED_TOKENS if tokens is None else tokens, 1)
+    if pretrained is None:
         pretrained = looks_trained([p for p, role in roles.items() if role.name == "hidden"])
-    share = PRETRAINED_SHARE if is_on({"pretrained": pretrained}, "pretrained") else 1
-    return share * _tuned_rate(roles) * math.sqrt(TUNED_STEPS / max(steps, TUNED_STEPS))
+    return rates.Run(steps, tokens, is_on({"pretrained": pretrained}, "pretrained"))
+
+
+def _can_be_whitened(parameter: Tensor) -> bool:
+    return parameter.ndim == 2 and parameter.is_floating_point() and parameter.numel() > 0
+
+
+def _whiten_heads(groups: list[dict[str, Any]], own_betas: bool) -> None:
+    for group in groups:
+        if group["role"] in ("head", "tied") and all(map(_can_be_whitened, group["params"])):
+            group |= {"whiten": True} | ({"betas": rates.HEAD_BETAS} if own_betas else {})
 
 
 def _groups(
     model: nn.Module, roles: dict[Tensor, Role], lr: float, euclidean_lr: float | None
 ) -> list[dict[str, Any]]:
     """The constrained groups, and then the free ones. No value of a weight has a say."""
-    names, share = names_of(model), lr / _tuned_rate(roles)
+    names, share = names_of(model), lr / rates.hidden_rate(roles)
     groups: dict[object, dict[str, Any]] = {}
     for parameter, role in roles.items():
         view = {key: value for key, value in (role.view or {}).items() if value is not None}
@@ -196,8 +207,7 @@ def _groups(
         elif role.name == "orthogonal":
             options = {"manifold": "orthogonal", **view}
         else:
-            dense = DENSE_RATE * math.sqrt(TUNED_WIDTH / max(role.inputs, TUNED_WIDTH))
-            rate = share * FREE_RATES.get(role.name, dense)
+            rate = share * rates.free_rate(role)
             options = {
                 "manifold": "euclidean",
                 "lr": rate if euclidean_lr is None else euclidean_lr,

@@ -51,7 +51,7 @@ def _loss(
     if manifold == "lorentz":
         return None
     empty = ~matrices.any(2) if rowwise else largest == 0
-    if rowwise and padding is not None and not (layout.transposed or layout.folded):
+    if rowwise and padding is not None and layout.rows > 1 and not layout.transposed:
         first = layout.part[1] if layout.part else 0
         empty &= (
             torch.arange(first, first + empty.numel(), device=empty.device).view_as(empty)
@@ -59,7 +59,7 @@ def _loss(
         )
     if empty.any():
         raise ValueError(
-            f"it has a {'row' if rowwise and not layout.folded else 'matrix'} of zeros, to which "
+            f"it has a {'row' if rowwise and layout.rows > 1 else 'matrix'} of zeros, to which "
             f"no point of manifold={manifold!r} is nearest. Initialise it at random, or exclude it."
         )
     if _stands_out(matrices / largest).any():

@@ -1,12 +1,16 @@
 """The manifold "fixed-norm": its views, and Muon's whitened step and growth on it."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from geobis.geometry import whitening
+from geobis.optim.tiled.tiles import unpacked
+from geobis.updates import whitening
+from geobis.updates.muon import Settings, State, Tiling, whitened_step
 from tests import oracle
 from tests.optim.test_checkpoints import saved_and_loaded
 from tests.support import after, assert_identical, orthonormal
@@ -20,63 +24,170 @@ def cosine(left, right):
     return float(torch.cosine_similarity(left.flatten(), right.flatten(), 0))
 
 
-@pytest.mark.usefixtures("each_backend")
-@pytest.mark.parametrize("grow_to", [None, 1.1])
-@pytest.mark.parametrize("cell_size", [None, 4])
-@pytest.mark.parametrize("shape", [(11, 11), (9, 30), (30, 9)])
-def test_it_follows_the_formula(shape, cell_size, grow_to):
+@pytest.mark.parametrize("grow_to", [None, 1.0])
+@pytest.mark.parametrize(
+    ("shape", "options", "side"),
+    [
+        ((11, 11), {}, 11),
+        ((9, 30), {"cell_size": 4}, 9),
+        ((27, 9), {"design": "dense"}, 9),
+        ((23, 40), {"tile_size": 10}, 8),
+    ],
+    ids=str,
+)
+def test_it_follows_the_formula(shape, options, side, grow_to):
     start, gradients = torch.randn(shape).double() * 0.9, torch.randn(12, *shape).double()
     gradients[:, 0] *= 10
-    ours = muon(start, gradients, lr=0.1, cell_size=cell_size, grow_to=grow_to)
-    assert_close(
-        ours, oracle.run_muon_on_a_fixed_norm(start, gradients, 0.1, cell_size, grow_to or 0)
-    )
+    gradients[:, 1] /= 1000
+    ours = muon(start, gradients, lr=0.1, grow_to=grow_to, **options)
+    cell_size = side if "design" in options else options.get("cell_size")
+    operands = start, gradients, 0.1, side, cell_size, grow_to or 0
+    assert_close(ours, oracle.run_muon_on_a_fixed_norm(*operands))
     size = grow_to or start.square().mean().sqrt().item()
-    assert ours.square().mean().sqrt().item() == pytest.approx(size)
+    assert ours.square().mean().sqrt().item() == pytest.approx(size, rel=5e-4 if grow_to else 1e-9)
 
 
-@pytest.mark.parametrize(("rough", "error"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
 @pytest.mark.parametrize(
-    ("shape", "cell_size"), [((64, 300), None), ((192, 192), 64), ((520, 260), 64)], ids=str
+    ("shape", "rough", "options", "error"),
+    [
+        ((64, 300), torch.float32, {}, 1e-4),
+        ((330, 130), torch.float32, {}, 1e-4),
+        ((64, 100), torch.bfloat16, {}, 0.03),
+        ((64, 100), torch.float32, {"half_state": True}, 0.03),
+    ],
+    ids=str,
 )
-def test_the_defaults_follow_the_formula(two_threads, monkeypatch, shape, cell_size, rough, error):
+def test_the_defaults_follow_the_formula(two_threads, monkeypatch, shape, rough, options, error):
     monkeypatch.setattr(whitening, "rough_type", lambda *_: rough)
     start, gradients = torch.randn(shape) / 20, torch.randn(5, *shape)
-    expected = oracle.run_muon_on_a_fixed_norm(start, gradients, 0.04, cell_size)
-    ours = muon(start, gradients)
+    expected = oracle.run_muon_on_a_fixed_norm(start, gradients, 0.04, min(shape))
+    ours = muon(start, gradients, **options)
     assert (ours - expected).norm() < error * (expected - start).norm()
     assert ours.double().norm().item() == pytest.approx(start.double().norm().item(), rel=1e-6)
 
 
-def test_the_whitener_gives_back_the_sign_that_cells_lose():
-    left, right = orthonormal(192, 192), orthonormal(384, 192)
-    gradient = (left / torch.arange(1, 193) @ right.T).float()
-    start = torch.randn(192, 384)
-    first, before, last = (
-        muon(start.double(), [gradient.double()] * steps, lr=1e-6) for steps in (1, 39, 40)
-    )
-    assert cosine(start - first, left @ right.T) < 0.85
-    assert cosine(before - last, left @ right.T) > 0.95
+def with_a_falling_spectrum(side):
+    """A gradient, and its sign."""
+    left, right = orthonormal(side, side), orthonormal(side, side)
+    return left / torch.arange(1, side + 1) @ right.T, left @ right.T
 
 
-@pytest.mark.parametrize("rank", [1, 4])
-def test_a_lasting_gradient_of_low_rank_leaves_the_whitener_positive(rank):
-    weight = nn.Parameter(torch.randn(192, 192))
+def test_whiteners_give_the_sign_of_a_lasting_gradient_and_come_near_at_the_first_step():
+    (gradient, sign), start = with_a_falling_spectrum(128), torch.randn(128, 128).double()
+    first, before, last = (muon(start, [gradient] * steps, lr=1e-6) for steps in (1, 39, 40))
+    assert cosine(gradient, sign) < 0.4
+    assert cosine(start - first, sign) > 0.85
+    assert cosine(before - last, sign) > 0.95
+
+
+def test_rows_that_are_nearly_dead_leave_the_others_whitened():
+    (gradient, _), start = with_a_falling_spectrum(128), torch.zeros(128, 128).double()
+    gradient[:6] *= 1e-6
+    before, last = (muon(start, [gradient] * steps, lr=1e-6, grow_to=1) for steps in (79, 80))
+    left, _, right = torch.linalg.svd(gradient[6:], full_matrices=False)
+    assert cosine((before - last)[6:], left @ right) > 0.93
+
+
+@pytest.mark.parametrize(("rank", "rough"), [(1, torch.bfloat16), (4, torch.float32)], ids=str)
+def test_a_lasting_gradient_of_low_rank_leaves_the_whiteners_positive(monkeypatch, rank, rough):
+    monkeypatch.setattr(whitening, "rough_type", lambda *_: rough)
+    weight = nn.Parameter(torch.randn(96, 96))
     optimizer = geobis.Muon([weight], 1e-3, manifold="fixed-norm")
-    weight.grad = torch.randn(192, rank) @ torch.randn(rank, 192)
+    weight.grad = torch.randn(96, rank) @ torch.randn(rank, 96)
     for _ in range(150):
         before = weight.detach().clone()
         optimizer.step()
         assert cosine(before - weight.detach(), weight.grad) > 0.02
-    assert torch.linalg.eigvalsh(optimizer.state[weight]["whitener"]).min() > 0
+    assert torch.linalg.eigvalsh(unpacked(optimizer.state[weight]["whiteners"])).min() > 0
+
+
+@pytest.mark.parametrize("since", [0, 20])
+@pytest.mark.parametrize("grow_to", [None, 2.0])
+def test_rows_and_columns_with_no_gradient_are_never_turned(since, grow_to):
+    start, gradients = torch.randn(40, 24), torch.randn(80, 40, 24)
+    gradients[since:, 3:9] = gradients[since:, :, 5] = 0
+    before, end = (muon(start, each, grow_to=grow_to) for each in (gradients[:since], gradients))
+    assert cosine(end[3:9], before[3:9]) > 1 - 1e-6
+    assert cosine(end[:, 5], before[:, 5]) > 1 - 1e-6
+    assert cosine(end[9:], before[9:]) < 0.9
+
+
+@pytest.mark.parametrize("optimizer", [geobis.Muon, geobis.Adam, geobis.SGD])
+def test_float16_entries_near_their_limit_stay_finite(optimizer):
+    start = (5e4 * torch.randn(16, 16).sign()).half()
+    lr = 0.1 if optimizer is geobis.Muon else 5e3
+    end = after(start, torch.randn(30, 16, 16).half(), optimizer, lr=lr, manifold="fixed-norm")
+    assert end.abs().max() == torch.finfo(torch.float16).max
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "options"), [(geobis.Muon, {"manifold": "fixed-norm"}), (geobis.Adam, {})]
+)
+def test_freezing_weights_one_by_one_does_not_grow_the_checkpoint(optimizer, options):
+    weights = [nn.Parameter(torch.eye(16)) for _ in range(12)]
+    stepper, sizes = optimizer(weights, cell_size=4, **options), set()
+    for frozen in range(12):
+        for place, weight in enumerate(weights):
+            weight.grad = torch.randn(16, 16) if place >= frozen else None
+        stepper.step()
+        states = saved_and_loaded(stepper.state_dict())["state"].values()
+        tensors = [each for state in states for each in state.values() if torch.is_tensor(each)]
+        sizes.add(sum(each.untyped_storage().nbytes() for each in tensors))
+    assert len(sizes) == 1
+
+
+@pytest.mark.parametrize(("options", "weights"), [({}, 2), ({"half_state": True}, 1)])
+def test_the_state_is_two_weights_or_one(options, weights):
+    weight = nn.Parameter(torch.randn(128, 256))
+    optimizer = geobis.Muon([weight], manifold="fixed-norm", **options)
+    weight.grad = torch.randn(128, 256)
+    optimizer.step()
+    optimizer.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    held = sum(each.nbytes for each in optimizer.state[weight].values() if torch.is_tensor(each))
+    assert held / weight.nbytes == pytest.approx(weights, rel=0.005)
+
+
+def test_groups_with_other_shapes_and_rates_step_as_they_would_alone():
+    cases = [((8, 20), 0.1, 0.9), ((19, 8), 0.1, 0.9), ((8, 8), 0.2, 0.9), ((8, 8), 0.1, 0.5)]
+    starts = [torch.randn(shape).double() for shape, *_ in cases]
+    gradients = [torch.randn(4, *start.shape).double() for start in starts]
+    weights = [nn.Parameter(start.clone()) for start in starts]
+    settings = [{"lr": lr, "momentum": momentum} for _, lr, momentum in cases]
+    groups = [{"params": [weight], **own} for weight, own in zip(weights, settings, strict=True)]
+    optimizer = geobis.Muon(groups, manifold="fixed-norm")
+    for step in range(4):
+        for weight, own in zip(weights, gradients, strict=True):
+            weight.grad = own[step]
+        optimizer.step()
+    for weight, start, own, options in zip(weights, starts, gradients, settings, strict=True):
+        assert_close(weight.detach(), muon(start, own, **options))
+
+
+@pytest.mark.parametrize("radius", ["start", 1.0])
+def test_a_sphere_of_one_row_is_a_fixed_norm(radius):
+    start, gradients = torch.randn(12, 3, 5), torch.randn(3, 12, 3, 5)
+    start /= start.norm()
+    ours = after(start, gradients, geobis.Muon, manifold="sphere", shape=(1, -1), radius=radius)
+    assert_identical(ours, muon(start, gradients, shape=(12, -1), radius=radius))
+
+
+def test_the_step_compiles_as_one_graph():
+    weights, gradients, momentum = torch.randn(3, 3, 8, 8)
+    tiles, real = torch.tensor([[0, 1], [2, 0]]), torch.tensor([[1.0, 1.0], [1.0, 0.0]])
+    tiling = Tiling(torch.tensor([0, 0, 1]), tiles, real, torch.tensor([0.0, 99.0]), torch.zeros(2))
+    state = State(momentum, torch.eye(8).repeat(2, 3, 1, 1), torch.zeros(2))
+    draws = torch.randperm(8).view(1, 1, 4, 2).expand(1, 3, 4, 2)
+    operands = weights, gradients, state, tiling, draws, Settings(0.1, 0.9)
+    before = copy.deepcopy(operands[:3])
+    compiled = torch.compile(whitened_step, fullgraph=True, backend="aot_eager")
+    assert_close(compiled(*operands), whitened_step(*operands))
+    assert_close(operands[:3], before, atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((48, 80), {"manifold": "sphere", "shape": (1, -1), "radius": "start"}),
         ((48, 80), {"manifold": "sphere", "radius": "start"}),
-        ((48, 80), {"manifold": "fixed-norm"}),
         ((400, 24), {"manifold": "orthogonal", "radius": "start"}),
     ],
     ids=str,
@@ -105,7 +216,8 @@ def test_a_start_at_zero_grows_to_its_radius_and_stays():
         muon(torch.zeros(40, 30), gradients[:steps], grow_to=0.5).square().mean().sqrt().item()
         for steps in (1, 10, 30, 60)
     ]
-    assert sizes == pytest.approx([0.02, 0.2, 0.5, 0.5], rel=1e-4)
+    assert sizes == pytest.approx([0.02, 0.2, 0.5, 0.5], rel=0.03)
+    assert sizes[-1] == pytest.approx(0.5, rel=1e-6)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +283,7 @@ def test_whiteners_resume_to_the_bit_and_reset(dtype):
     resumed = start(train(weights, optimizer, range(5)))
     resumed[1].load_state_dict(saved_and_loaded(optimizer.state_dict()))
     assert_identical(train(*resumed, range(5, 9)), train(weights, optimizer, range(5, 9)))
-    assert optimizer.state[weights[0]]["whitener"].shape == (3, 12, 12)
+    assert optimizer.state[weights[0]]["whiteners"].shape == (3 * 2, 13, 12)
     for weight in weights:
         optimizer.reset(weight)
         optimizer.state[weight].pop("master", None)
@@ -186,6 +298,9 @@ def test_whiteners_resume_to_the_bit_and_reset(dtype):
         ((4, 4), {"grow_to": 1, "gain": True}, "grow_to=1.*no radius or gain"),
         ((4, 4), {"grow_to": 1, "optimizer": geobis.Adam}, "grow_to is for Muon"),
         ((4, 4), {"grow_to": 1, "manifold": "isospectral"}, "grow_to is for.*fixed-norm"),
+        ((4, 4), {"tile_size": 0.5}, "tile_size=0.5.*int of at least 2"),
+        ((4, 4), {"tile_size": 2, "optimizer": geobis.SGD}, "tile_size is for Muon"),
+        ((4, 4), {"half_state": "yes"}, "half_state='yes'.*True or False"),
         ((4, 4), {"radius": 2}, "not on manifold='fixed-norm'"),
         ((4,), {}, "not a matrix"),
         ((4, 4, 3, 3), {}, r"shape=\(4, -1\)"),

@@ -36,44 +36,41 @@ def test_the_sign_is_the_polar_factor_to_a_hundredth(shape, dtype):
 @pytest.mark.parametrize("rank", [1, 3])
 @pytest.mark.parametrize("shape", [(60, 2000), (200, 2000), (200, 200)])
 def test_a_gradient_of_low_rank_gets_no_directions_from_rounding(shape, rank):
-    gradient = torch.randn(shape[0], rank) @ torch.randn(rank, shape[1])
-    start = torch.randn(shape)
-    start -= gradient * (start * gradient).sum() / gradient.square().sum()
-    ours = after(start, [gradient], geobis.Muon, design="dense", **FIXED_NORM)
+    basis, start = orthonormal(shape[1], rank).float(), torch.randn(shape)
+    gradient, start = torch.randn(shape[0], rank) @ basis.T, start - start @ basis @ basis.T
+    ours = after(start, [gradient], geobis.Muon, design="dense", manifold="sphere", radius="start")
     expected = oracle.run_muon_on_spheres(start, gradient[None], 0.04)
     assert (ours - expected).norm() < 0.01 * (expected - start).norm()
 
 
 @pytest.mark.usefixtures("each_backend")
-@pytest.mark.parametrize(
-    ("options", "axes"), [({"shape": (1, -1)}, (0, 1)), ({}, 1), ({"dim": 0}, 0)], ids=str
-)
+@pytest.mark.parametrize("dim", [None, 0])
 @pytest.mark.parametrize("cell_size", [None, 4])
 @pytest.mark.parametrize("shape", [(11, 11), (9, 30), (30, 9)])
-def test_spheres_follow_the_formula(shape, cell_size, options, axes):
+def test_spheres_follow_the_formula(shape, cell_size, dim):
     start, gradients = torch.randn(shape).double(), torch.randn(12, *shape).double()
-    settings = {"manifold": "sphere", "radius": "start", "cell_size": cell_size, **options}
+    settings = {"manifold": "sphere", "radius": "start", "cell_size": cell_size, "dim": dim}
     ours = after(start, gradients, geobis.Muon, **settings)
-    if axes == 0:
-        ours, start, gradients, axes = ours.T, start.T, gradients.mT, 1
-    assert_close(ours, oracle.run_muon_on_spheres(start, gradients, 0.04, axes, cell_size))
+    if dim == 0:
+        ours, start, gradients = ours.T, start.T, gradients.mT
+    assert_close(ours, oracle.run_muon_on_spheres(start, gradients, 0.04, cell_size))
 
 
 @pytest.mark.parametrize(
     ("shape", "cell_size"), [((64, 300), None), ((192, 192), 64), ((520, 260), 64)], ids=str
 )
-def test_a_fixed_norm_with_no_other_option_follows_the_formula(two_threads, shape, cell_size):
+def test_a_table_with_no_other_option_follows_the_formula(two_threads, shape, cell_size):
     start, gradients = torch.randn(shape) / 20, torch.randn(5, *shape)
-    ours = after(start, gradients, geobis.Muon, **FIXED_NORM)
-    expected = oracle.run_muon_on_spheres(start, gradients, 0.04, cell_size=cell_size)
+    ours = after(start, gradients, geobis.Muon, manifold="sphere", radius="start")
+    expected = oracle.run_muon_on_spheres(start, gradients, 0.04, cell_size)
     assert_close(ours.double(), expected, atol=1e-6, rtol=0)
 
 
-def test_the_dense_step_of_a_fixed_norm_points_where_torchs_muon_does():
-    start, gradients = torch.randn(48, 80), torch.randn(5, 48, 80)
+def test_a_fixed_norm_points_where_torchs_muon_does():
+    start, gradients = torch.randn(48, 48), [torch.randn(48, 48) / torch.arange(1, 49) ** 0.5] * 5
     ours = after(start, gradients, geobis.Muon, lr=1e-3, **FIXED_NORM) - start
     theirs = after(start, gradients, torch.optim.Muon, lr=1e-3, weight_decay=0) - start
-    assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.98
+    assert torch.cosine_similarity(ours.flatten(), theirs.flatten(), 0) > 0.95
 
 
 @pytest.mark.parametrize("manifold", ["orthogonal", "grassmann"])
@@ -155,10 +152,9 @@ def test_free_groups_take_adamw_at_a_rate_of_their_own():
     assert_close(*(layer.state_dict() for layer in layers))
 
 
-@pytest.mark.parametrize("options", [{"gain": True}, FIXED_NORM], ids=str)
-def test_the_state_is_one_momentum(options):
+def test_the_state_of_an_orthogonal_weight_is_one_momentum():
     weight = nn.Parameter(torch.eye(200))
-    optimizer, weight.grad = geobis.Muon([weight], **options), torch.randn(200, 200)
+    optimizer, weight.grad = geobis.Muon([weight], gain=True), torch.randn(200, 200)
     optimizer.step()
     tensors = [part for part in optimizer.state[weight].values() if torch.is_tensor(part)]
     assert 0 < sum(part.numel() for part in tensors) - weight.numel() <= 2

@@ -201,24 +201,15 @@ def _turn_large_matrices(step: CellStep) -> None:
             matrix.copy_(moved)
 
 
-def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
     (count, height, width), size = vectors.shape, -(-vectors.shape[1] // cell_count)
     if size > LARGEST_SMALL_CELL:
-        return reference.sign_cells(vectors, order, cell_count)
+        reference.sign_cells(vectors, order, cell_count)
+        return
     stack = storage(vectors).reshape(vectors.shape)
-    grams = np.zeros((count, cell_count, size, size), stack.dtype)
-    squares, work = np.empty(grams.shape[:2]), count * height * (width + 8 * size) * (1 + size // 8)
-    arguments = stack, array(order), partition.QUINTICS, grams, squares
-    in_parallel(whitening.sign_cells, squares.size, work, *arguments)
-    shares = squares / np.maximum(squares.max(1, keepdims=True), 1e-300)
-    grams *= shares[..., None, None].astype(stack.dtype)
-    return torch.from_numpy(grams)
-
-
-def shrink_cells(matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
-    arguments = storage(matrices).reshape(matrices.shape), array(grams), array(order), share
-    work = matrices.numel() * (1 + grams.shape[-1] // 8)
-    in_parallel(whitening.shrink_cells, len(grams) * grams.shape[1], work, *arguments)
+    work = count * height * (width + 8 * size) * (1 + size // 8)
+    arguments = stack, array(order), partition.QUINTICS, cell_count
+    in_parallel(whitening.sign_cells, count * cell_count, work, *arguments)
 
 
 def _tables(space: RowSpace, points: Matrices, blend: Blend) -> tuple[object, ...]:

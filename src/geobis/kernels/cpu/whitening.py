@@ -1,10 +1,9 @@
-"""Multiplying the rows of each cell by a function of a Gram matrix. Cells are as in `cells`."""
+"""The sign of each cell of a table's rows. Cells are as in `cells`."""
 
 from typing import Any
 
 import numpy as np
 
-from geobis.kernels.cpu.cayley import invert
 from geobis.kernels.cpu.cells import (
     CHUNK,
     DOT_ROWS,
@@ -26,11 +25,11 @@ def sign_cells(
     vectors: Any,
     order: Any,
     quintics: Any,
-    grams: Any,
-    squares: Any,
+    cell_count: int,
 ) -> None:
-    """Replace rows by their cell's sign. Note its squared norm, and its Gram matrix over that."""
-    (_, height, width), (_, cell_count, most, _) = vectors.shape, grams.shape
+    """Replace rows by their cell's sign."""
+    _, height, width = vectors.shape
+    most = -(-height // cell_count)
     strip = strip_lanes(start(vectors))
     stride, widest = width + -width % strip + lanes(start(vectors)), most + -most % strip
     scratch = aligned((most + TILE) * stride + WHITENING_ROOM * widest * widest, vectors)
@@ -39,14 +38,14 @@ def sign_cells(
     for task in range(first_task, last_task):
         index, cell = task // cell_count, task % cell_count
         begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
-        rows, size, gram = order[index, begin:end], end - begin, grams[index, cell]
+        rows, size = order[index, begin:end], end - begin
         matrix, pitch = advance(start(vectors), index * height * width), size + -size % strip
-        squares[index, cell] = 0.0
+        squares = 0.0
         for row in rows:
-            squares[index, cell] += row_squares(advance(matrix, row * width), width)
+            squares += row_squares(advance(matrix, row * width), width)
         # The rows of a larger cell may still lie in the last slot.
         scratch[size * stride : (size + 1) * stride] = 0
-        factor = min(1 / np.sqrt(squares[index, cell]), np.finfo(vectors.dtype).max)
+        factor = min(1 / np.sqrt(squares), np.finfo(vectors.dtype).max)
         for i in range(size):
             pack(advance(matrix, rows[i] * width), factor, advance(packed, i * stride), width)
         for entry in range(WHITENING_ROOM * pitch * pitch):
@@ -60,42 +59,11 @@ def sign_cells(
                     add_dot_tile(left, right, stride, span, target, pitch, (left, left))
         for i in range(size):
             for j in range(i + 1):
-                gram[i, j] = gram[j, i] = room[j * pitch + i] = room[i * pitch + j]
+                room[j * pitch + i] = room[i * pitch + j]
         increment = whiten(room, size, pitch, quintics)
         for i in range(size):
             increment[i * pitch + i] -= 1.0
         coming = order[index, end:]
         add_increment(increment, pitch, packed, stride, matrix, rows, width, matrix, coming)
     # Numba frees an array after its last use, and pointers into it do not count as uses.
-    scratch[0] = 0
-
-
-@kernel
-def shrink_cells(
-    first_task: int, last_task: int, matrices: Any, grams: Any, order: Any, share: float
-) -> None:
-    """Add share·(2(I + Γ)⁻¹ − I) times each cell's rows to them."""
-    (_, height, width), (_, cell_count, most, _) = matrices.shape, grams.shape
-    strip = strip_lanes(start(matrices))
-    stride, pitch = width + -width % strip + lanes(start(matrices)), most + -most % strip
-    scratch = aligned(most * stride + pitch * pitch, matrices)
-    packed, system = start(scratch), advance(start(scratch), most * stride)
-
-    for task in range(first_task, last_task):
-        index, cell = task // cell_count, task % cell_count
-        begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
-        rows, size, gram = order[index, begin:end], end - begin, grams[index, cell]
-        matrix = advance(start(matrices), index * height * width)
-        scratch[most * stride :] = 0
-        for i in range(size):
-            pack(advance(matrix, rows[i] * width), 1.0, advance(packed, i * stride), width)
-            for j in range(size):
-                system[i * pitch + j] = gram[i, j] + (i == j)
-        invert(system, size, pitch)
-        for i in range(size):
-            for j in range(size):
-                system[i * pitch + j] = share * (2 * system[i * pitch + j] - (i == j))
-        add_increment(
-            system, pitch, packed, stride, matrix, rows, width, matrix, order[index, end:]
-        )
     scratch[0] = 0

@@ -64,12 +64,6 @@ def turn_cells(step: CellStep) -> None:
 
 
 @_on_its_device
-def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
     small = vectors.shape[1] <= cell_count * cells.LARGEST_SIGNED_CELL
-    return (cells if small else reference).sign_cells(vectors, order, cell_count)
-
-
-@_on_its_device
-def shrink_cells(matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
-    small = grams.shape[-1] <= cells.LARGEST_SIGNED_CELL
-    (cells if small else reference).shrink_cells(matrices, grams, order, share)
+    (cells if small else reference).sign_cells(vectors, order, cell_count)

@@ -214,7 +214,7 @@ def turn_cells(step: CellStep) -> None:
     launcher.update(increments, step.blend)
 
 
-def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
+def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
     """The same three passes, with the cell's own rows for both operands."""
     # With entries of at most 1, no Gram matrix overflows. This changes no sign.
     peaks = torch.linalg.vector_norm(vectors, torch.inf, (1, 2), keepdim=True)
@@ -224,13 +224,3 @@ def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> Tensor:
     operands = grams, increments, launcher.quintics, launcher.size, len(signs.QUINTICS)
     squares.whiten[launcher.grid[:1]](*operands, **launcher.options)
     launcher.update(increments)
-    size = triton.cdiv(stack.rows, cell_count)
-    return grams[:, :size, :size].unflatten(0, (stack.count, cell_count))
-
-
-def shrink_cells(matrices: Tensor, grams: Tensor, order: Tensor, share: float) -> None:
-    """The last two passes."""
-    launcher = _Launcher(Matrices.of(matrices), order, grams.shape[1])
-    operands = grams.contiguous(), (factors := launcher.squares()), float(share), grams.shape[-1]
-    squares.shrink[launcher.grid[:1]](*operands, launcher.size, **launcher.options)
-    launcher.update(factors)

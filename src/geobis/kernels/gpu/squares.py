@@ -74,18 +74,6 @@ def whiten(
     tl.store(increment + places, whole - _identity(SIZE))
 
 
-@kernel("increment")
-def shrink(
-    grams: tl.tensor, increment: tl.tensor, share: tl.tensor, size: tl.tensor, SIZE: tl.constexpr
-) -> None:
-    """Write share·(I + Γ)⁻¹(I − Γ) for a cell's Γ, which is not padded."""
-    slots, identity = tl.arange(0, SIZE), _identity(SIZE)
-    places = (tl.program_id(0).to(tl.int64) * size + slots[:, None]) * size + slots[None, :]
-    inside = (slots[:, None] < size) & (slots[None, :] < size)
-    inverse = _inverse(identity + tl.load(grams + places, mask=inside, other=0.0), SIZE)
-    tl.store(increment + square(tl.program_id(0), SIZE), share * (2.0 * inverse - identity))
-
-
 @kernel("partial", "increment")
 def cayley(
     partial: tl.tensor,

@@ -169,7 +169,7 @@ def _plan(group: Group, position: int, signed: bool) -> None:
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
         with about(name):
             sides = [] if group["manifold"] == "euclidean" else make_plans(parameter, group, signed)
-        plans.append([plan._asdict() for plan in sides])
+        plans.append([plan.stored() for plan in sides])
     if group["share_budget"]:
         _check_pool({**group, "plans": plans})
     group["plans"], group["parameter_shapes"] = plans, list(map(shape_of, group["params"]))

@@ -31,6 +31,19 @@ class Slot(NamedTuple):
     nonnegative: bool = False
     #: A reset of some rows of a table starts theirs anew. One of the weight's shape always is.
     by_row: bool = False
+    #: In place of `shape`, for a Euclidean weight: the shape, from the weight's own.
+    free_shape: Callable[[tuple[int, ...]], tuple[int, ...]] | None = None
+    #: It is a stack of matrices that start as the identity.
+    identities: bool = False
+    #: Its type, if not that of the step.
+    dtype: torch.dtype | None = None
+
+    def fill_(self, tensor: Tensor) -> Tensor:
+        """Give a tensor this slot's start."""
+        tensor.fill_(self.start)
+        if self.identities:
+            tensor.diagonal(dim1=-2, dim2=-1).fill_(1)
+        return tensor
 
 
 def each_matrix(each: Pass) -> tuple[int, ...]:
@@ -46,11 +59,9 @@ def each_point(each: Pass) -> tuple[int, ...]:
     return each_row(each) if each.geometry.rowwise else (each.layout.count, 1)
 
 
-def short_side_squared(each: Pass) -> tuple[int, ...]:
-    """A square for each flattened matrix."""
-    count, _, entries, *_, rows = each.layout
-    side = min(rows, entries // rows) if rows else 0
-    return count, side, side
+def each_tile(each: Pass) -> tuple[int, ...]:
+    """Room for two symmetric matrices of a tile's size."""
+    return each.tile_count, each.plan.tile_size + 1, each.plan.tile_size
 
 
 def each_size(each: Pass) -> tuple[int, ...]:
@@ -81,19 +92,19 @@ class Member(NamedTuple):
         """A copy of one saved value, on the parameter's device, at the precision of its step."""
         if not isinstance(value, Tensor):
             return list(value) if isinstance(value, list) else value
-        return value.detach().to(self.parameter.device, self._type(key), copy=True)
+        return value.detach().to(self.parameter.device, self.type_of(key), copy=True)
 
-    def _type(self, key: str) -> torch.dtype | None:
+    def type_of(self, key: str) -> torch.dtype | None:
         """None for the step count, which keeps its own type, and for anything of the user's."""
         if key not in self.slots:
             return None
-        dtype = working_type(self.parameter.dtype)
-        return dtype if self.slots[key][0].shape is None else dtype.to_real()
+        slot, dtype = self.slots[key][0], working_type(self.parameter.dtype)
+        return slot.dtype or (dtype if slot.shape is None else dtype.to_real())
 
     def follow(self, state: State) -> None:
         """Bring the state along if its parameter was cast or moved since the last step."""
         for key in state.keys() & self.slots.keys():
-            held, wanted = state[key], (self._type(key), self.parameter.device, False)
+            held, wanted = state[key], (self.type_of(key), self.parameter.device, False)
             if (held.dtype, held.device, held.is_inference()) != wanted:
                 state[key] = self.restored(key, held)
 
@@ -115,8 +126,7 @@ def members_of(groups: Sequence[Mapping[str, Any]], rule: Any = None) -> dict[Te
     """Every parameter of these groups, as their plans and a kind of rule describe it."""
     members: dict[Tensor, Member] = {}
     for position, group in enumerate(groups):
-        free, shared = group["manifold"] == "euclidean", {}
-        declared = SLOTS | ((rule.free_slots if free else rule.slots) if rule else {})
+        declared, shared = SLOTS | (rule.slots_of(group) if rule else {}), {}
         names = names_in(group, position)
         for parameter, name, saved in zip(group["params"], names, group["plans"], strict=True):
             plans = tuple(Plan(**fields) for fields in saved)
@@ -133,7 +143,7 @@ def _slots(declared: Mapping[str, Slot], shape: Any, passes: Sequence[Pass]) -> 
         if slot.shape is not None:
             slots |= {each.key(name, slot.per_side): (slot, slot.shape(each)) for each in passes}
         elif shape is not None:
-            slots[name] = slot, shape
+            slots[name] = slot, slot.free_shape(shape) if slot.free_shape else shape
     return slots
 
 

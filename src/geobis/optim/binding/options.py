@@ -28,6 +28,8 @@ class Options(TypedDict, total=False):
     curvature: float | None
     rank: int | None
     grow_to: float | None
+    tile_size: int | None
+    half_state: bool
     design: str
     budget: int | float | str
     cell_size: int | str | None
@@ -78,8 +80,11 @@ _OF_MANIFOLDS = {
     "curvature": ("lorentz", "poincare"),
     "rank": ("fixed-rank",),
     "grow_to": ("fixed-norm",),
+    "tile_size": ("fixed-norm",),
+    "half_state": ("fixed-norm",),
 }
 OPTIONAL = ("radius", "gain", "split", "dim", *_OF_MANIFOLDS)
+_FLAGS = ("gain", "half_state")
 # Ignoring these would silently train something else.
 _UNSUPPORTED = ("amsgrad", "dampening")
 _OF_OTHER_MUONS = dict.fromkeys(("ns_steps", "ns_coefficients"), "its sign has no options") | {
@@ -153,14 +158,19 @@ def optional_options(group: Mapping[str, Any]) -> dict[str, Any]:
     return {
         key: plain(value)
         for key, value in given
-        if not (value is None or (key == "gain" and value is False) or _is_label(key, value))
+        if not (value is None or (key in _FLAGS and value is False) or _is_label(key, value))
     }
+
+
+def view_of(group: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a group's options, or of a pattern's, that say what is constrained."""
+    view = {key: group.get(key, DEFAULTS[key]) for key in ("manifold", "shape", "side")}
+    return view | optional_options(group)
 
 
 def constraint_of(parameter: Tensor, group: Mapping[str, Any]) -> Constraint:
     """The constraint that a group, or a pattern's options, put on a parameter."""
-    view = {key: group.get(key, DEFAULTS[key]) for key in ("manifold", "shape", "side")}
-    return locate(parameter, view | optional_options(group))
+    return locate(parameter, view_of(group))
 
 
 def check_group_keys(group: Mapping[str, object], known: Iterable[str], manifold: object) -> None:
@@ -227,6 +237,9 @@ def check_options(group: Mapping[str, Any]) -> None:
     check_integer("block_size", group["block_size"], 1)
     if group["cell_size"] not in (None, "r*"):
         check_integer("cell_size", group["cell_size"], 2)
+    optional = optional_options(group)
+    check_integer("tile_size", optional.get("tile_size", 2), 2)
+    is_on(optional, "half_state")
     costs = group["costs"]
     if (group["budget"] == "scheduled") != (costs is not None):
         raise ValueError(

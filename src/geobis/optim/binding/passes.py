@@ -14,6 +14,7 @@ from geobis.geometry.layout import Layout
 from geobis.kernels.operands import LARGEST_SMALL_CELL
 from geobis.optim.binding.options import constraint_of
 from geobis.optim.binding.plans import Plan
+from geobis.optim.binding.signs import tiled_matrices
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,8 @@ class Pass:
     part: int
     side: int
     last: bool
+    #: If the plan has tiles: the matrices that are cut into them. `layout` has those flattened.
+    matrices: Layout | None
 
     @cached_property
     def geometry(self) -> Geometry:
@@ -40,6 +43,14 @@ class Pass:
     def block_count(self) -> int:
         """The number of blocks in each matrix."""
         return self.plan.split.count_blocks(*self.layout.oriented[1:])
+
+    @cached_property
+    def tile_count(self) -> int:
+        """The number of tiles in all its matrices."""
+        if self.matrices is None:
+            return 0
+        count, rows, columns = self.matrices[:3]
+        return count * -(-rows // self.plan.tile_size) * -(-columns // self.plan.tile_size)
 
     @cached_property
     def turns_small_cells(self) -> bool:
@@ -77,9 +88,10 @@ def passes_for(
         return ()
     constraint = constraint_of(parameter, group)
     sides = len(plans) // len(constraint.layouts)
-    passes = []
+    tiled, passes = tiled_matrices(parameter, group) if plans[0].tile_size else [], []
     for position, plan in enumerate(plans):
         part, side = divmod(position, sides)
         layout = constraint.layouts[part]._replace(transposed=plan.transposed)
-        passes.append(Pass(constraint, layout, plan, part, side, side == sides - 1))
+        matrices = tiled[part] if tiled else None
+        passes.append(Pass(constraint, layout, plan, part, side, side == sides - 1, matrices))
     return tuple(passes)

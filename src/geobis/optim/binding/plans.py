@@ -18,8 +18,16 @@ from geobis.geometry.stiefel import PROJECTED_BLOCKS
 from geobis.kernels.pairs import pair_count
 from geobis.kernels.rotations import ANGLES
 from geobis.optim.binding.limits import check_arrays, check_pairs, most_pairs
-from geobis.optim.binding.options import constraint_of
-from geobis.optim.binding.signs import SIGNED_CELL_SIZE, check_signed, signed_design
+from geobis.optim.binding.options import constraint_of, optional_options
+from geobis.optim.binding.signs import (
+    SIGNED_CELL_SIZE,
+    TILE_SIZE,
+    check_signed,
+    signed_design,
+    tile_cell_size,
+    tile_side,
+    tiled_matrices,
+)
 
 # Up to this many rows, or this few orthonormal vectors, the dense step is too cheap to sample.
 LARGEST_DENSE = 128
@@ -52,6 +60,12 @@ class Plan(NamedTuple):
     proxy: bool
     #: Steps between two corrections of the drift. 0 for none.
     correction_interval: int
+    #: The side of a tile, for a fixed norm under Muon. Otherwise 0.
+    tile_size: int = 0
+
+    def stored(self) -> dict[str, Any]:
+        """A distributed checkpoint must have every key that is here, and older ones lack tiles."""
+        return {key: value for key, value in self._asdict().items() if key != "tile_size" or value}
 
     @property
     def split(self) -> Split:
@@ -64,7 +78,7 @@ def check_plan(fields: Mapping[str, Any]) -> None:
     known = (
         plan.design in DESIGNS and plan.blocks in (*SHARES, "whole") and plan.retraction in ANGLES
     )
-    sizes = plan.block_size, plan.cell_size, plan.correction_interval + 1
+    sizes = plan.block_size, plan.cell_size, plan.correction_interval + 1, plan.tile_size + 1
     if not known or not all(isinstance(size, int) and size > 0 for size in sizes):
         raise TypeError(f"{fields} is no plan")
 
@@ -74,18 +88,20 @@ def make_plans(parameter: Tensor, group: Mapping[str, Any], signed: bool) -> lis
     geometry, layouts, _ = constraint_of(parameter, group)
     if group["side"] != "input" and group["manifold"] != "isospectral":
         raise ValueError("side is for manifold='isospectral'. Set it on those groups only.")
-    if getattr(geometry, "grow_to", 0) and not signed:
-        raise ValueError("grow_to is for Muon, whose steps have a known length. Leave it out.")
+    for option in ("grow_to", "tile_size", "half_state"):
+        if option in optional_options(group) and not signed:
+            raise ValueError(f"{option} is for Muon. Leave it out.")
     if group["manifold"] == "grassmann" and any(each.rows == each.columns for each in layouts):
         raise ValueError(
             "a square matrix spans the whole space, so manifold='grassmann' could not move it. "
             "Use manifold='orthogonal'."
         )
-    plans = [
-        _plan(geometry, turned, group, signed)
-        for each in layouts
-        for turned in geometry.passes(each)
-    ]
+    _check_choices(geometry, group)
+    if signed and (matrices := tiled_matrices(parameter, group)):
+        plans = [_tiled_plan(geometry, each, group) for each in matrices]
+    else:
+        turned = [side for each in layouts for side in geometry.passes(each)]
+        plans = [_plan(geometry, each, group, signed) for each in turned]
     if parameter.is_complex() and geometry.rowwise:
         if signed:
             raise ValueError("Muon takes no complex sphere. Give this parameter to geobis.Adam.")
@@ -97,22 +113,37 @@ def make_plans(parameter: Tensor, group: Mapping[str, Any], signed: bool) -> lis
 _FOR_COMPLEX = [DESIGNS[name] for name in ("dense", "partition", "matching")]
 
 
-def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any], signed: bool) -> Plan:
-    _, rows, columns = layout.oriented
+def _check_choices(geometry: Geometry, group: Mapping[str, Any]) -> None:
     for option, allowed in (("retraction", geometry.retractions), ("blocks", geometry.block_kinds)):
         if group[option] not in ("auto", *allowed):
             raise ValueError(
                 f"{option}={group[option]!r} does not fit manifold={group['manifold']!r}. "
                 f"Use one of {['auto', *allowed]}."
             )
+
+
+def _tiled_plan(geometry: Geometry, matrices: Layout, group: Mapping[str, Any]) -> Plan:
+    """Its cells are those of each tile's whiteners."""
+    check_signed(geometry, group)
+    design = "partition" if group["design"] == "auto" else group["design"]
+    _check_combination(geometry, design, group, signed=True)
+    limit = optional_options(group).get("tile_size", TILE_SIZE)
+    side = tile_side(min(matrices.rows, matrices.columns), limit)
+    cell_size = side if design == "dense" else tile_cell_size(side)
+    if design == "matching" or group["cell_size"] is not None or group["budget"] != "auto":
+        # A cell that is asked for may be as long as the matrix. It is cut down to the tile.
+        rows = max(side, 2) if group["cell_size"] in (None, "r*") else max(matrices[1:3])
+        cell_size = min(_choose_cell_size(design, rows, rows, group, signed=True), side)
+    retraction = "polar" if group["retraction"] == "auto" else group["retraction"]
+    return Plan(False, design, "factors", 1, retraction, 1.0, 0.0, cell_size, False, 0, side)
+
+
+def _plan(geometry: Geometry, layout: Layout, group: Mapping[str, Any], signed: bool) -> Plan:
+    _, rows, columns = layout.oriented
     design = _choose_design(geometry, rows, columns, group)
     if signed:
         check_signed(geometry, group)
         if geometry.rowwise:
-            if layout.folded:
-                rows, columns = layout.folded, columns // layout.folded
-            if geometry.folds:
-                rows, columns = sorted((rows, columns))
             design = signed_design(rows, columns, group)
     if geometry.block_kinds == ("whole",) and design != "dense":
         raise ValueError(

@@ -1,6 +1,5 @@
 """Which sharded parameters are stepped where they lie. The others are gathered, one at a time."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,9 +7,6 @@ from geobis.geometry.layout import is_sharded
 from geobis.kernels.lending import LENT_ONE_IN
 from geobis.optim.binding.members import Member, State
 from geobis.optim.binding.passes import Pass
-
-# The fewest rows of a fixed norm that take a sign of their own.
-SMALLEST_PIECE = 32
 
 
 def shard_group(member: Member, state: State, options: Mapping[str, Any], rule: Any) -> Any:
@@ -38,10 +34,6 @@ def shard_group(member: Member, state: State, options: Mapping[str, Any], rule: 
 
 def _fits(each: Pass, rows: int, processes: int, rule: Any) -> bool:
     layout = each.layout
-    if each.geometry.folds:
-        cut_by_rows = layout.count * layout.folded == rows
-        large = math.gcd(rows // processes, layout.folded) >= SMALLEST_PIECE
-        return rule.signed and cut_by_rows and large
     if not each.takes_shards(rule) or each.plan.design == "dense":
         return False
     if layout.part or layout[:2] != (1, rows):

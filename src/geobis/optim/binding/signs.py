@@ -1,15 +1,23 @@
-"""What a rule that follows a matrix sign asks of a plan: whole matrices, or cells of their rows."""
+"""What a rule that follows a matrix sign asks of a plan: whole matrices, cells, or tiles."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
 from geobis.geometry.base import Geometry
-from geobis.optim.binding.options import DEFAULTS
+from geobis.geometry.constraints import matrix_views
+from geobis.geometry.layout import Layout
+from geobis.geometry.views import unflattened
+from geobis.optim.binding.options import DEFAULTS, constraint_of, view_of
 
 # Up to this many rows or columns, the sign of a whole matrix costs about what its cells' would.
 LARGEST_DENSE = 128
 # A sign loses more on small cells than an unbiased step does.
 SIGNED_CELL_SIZE = 64
+# Larger tiles save steps, and a step costs about 7 operations a weight for each row of a tile.
+TILE_SIZE = 1024
+CELLS_IN_A_TILE = 4
 _DESIGNS = ("auto", "dense", "partition", "matching")
 _FOR_SAMPLED_BLOCKS = (
     "blocks",
@@ -42,8 +50,33 @@ def check_signed(geometry: Geometry, group: Mapping[str, Any]) -> None:
 
 
 def signed_design(rows: int, columns: int, group: Mapping[str, Any]) -> str:
-    """The design for a table, or for a matrix of fixed norm."""
+    """The design for a table."""
     if group["design"] != "auto":
         return group["design"]
     sized = group["cell_size"] is not None or group["budget"] != "auto"
     return "partition" if sized or min(rows, columns) > LARGEST_DENSE else "dense"
+
+
+def tiled_matrices(parameter: Tensor, group: Mapping[str, Any]) -> list[Layout]:
+    """The matrices of fixed norm in each part of a weight. No list for any other constraint.
+
+    A sphere whose rows are whole matrices, as with `shape=(1, -1)`, is a fixed norm too.
+    """
+    if group["manifold"] == "fixed-norm":
+        return matrix_views(parameter, view_of(group))
+    if group["manifold"] != "sphere":
+        return []
+    tables = constraint_of(parameter, group).layouts
+    found = [unflattened(table, parameter.shape) for table in tables]
+    # A part of a split that has a single row is a matrix beside the others.
+    return [one or table for one, table in zip(found, tables, strict=True)] if any(found) else []
+
+
+def tile_side(short_side: int, limit: int = TILE_SIZE) -> int:
+    """The side of the fewest equal tiles, none beyond the limit, that span the short side."""
+    return -(-short_side // -(-short_side // limit))
+
+
+def tile_cell_size(side: int) -> int:
+    """The rows in each cell of a tile's whitener."""
+    return max(side // CELLS_IN_A_TILE, min(side, 2))

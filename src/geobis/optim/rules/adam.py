@@ -49,6 +49,12 @@ def _roots(decay: float, dtype: torch.dtype) -> tuple[Tensor, ...]:
     return torch.tensor([decay**0.5, (1 - decay) ** 0.5], dtype=dtype, device="cpu").unbind()
 
 
+def gain_operands(batch: Batch) -> tuple[Any, ...]:
+    """Those of `AdamRule.relative_gain_step`."""
+    moments = batch.numbers("gain_momentum"), batch.numbers("gain_rms")
+    return batch.gain_slopes(), *moments, batch.ages
+
+
 class AdamRule(Rule):
     slots: ClassVar = GAIN_SLOTS | {
         "momentum": Slot(required=True),
@@ -109,13 +115,13 @@ class AdamRule(Rule):
     def advance_gain(self, batch: Batch) -> Tensor:
         # The rate is an entry's step. An entry is about the radius over the root of this length.
         length = batch.points.columns if batch.geometry.rowwise else batch.points.rows
-        return self.relative_gain_step(batch) * (batch.lr * math.sqrt(length)) / batch.radii
+        step = self.relative_gain_step(*gain_operands(batch))
+        return step * (batch.lr * math.sqrt(length)) / batch.radii
 
-    def relative_gain_step(self, batch: Batch) -> Tensor:
-        """The step of a scalar Adam, for each unit of relative change in the weight."""
-        slopes = batch.gain_slopes()
-        mean = batch.numbers("gain_momentum").lerp_(self.sign * slopes, self.intake)
-        return mean / self._divisors(batch.numbers("gain_rms"), slopes, batch.ages) * -GAIN_SHARE
+    def relative_gain_step(self, slopes: Tensor, mean: Tensor, rms: Tensor, ages: Any) -> Tensor:
+        """Update a scalar Adam's two moments, and give its step for a relative change of 1."""
+        mean.lerp_(self.sign * slopes, self.intake)
+        return mean / self._divisors(rms, slopes, ages) * -GAIN_SHARE
 
     def _pace(self, batch: Batch, sizes: Tensor, rms: Tensor) -> Tensor:
         """How far each matrix's stored momentum moves towards the usual one: less under noise."""

@@ -5,10 +5,17 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from torch import Tensor
+
+from geobis.kernels.matrices import is_wrapper
 from geobis.optim.binding.options import optional_options, plain
 
 # It is kept in each group, the only part of a state that every checkpoint format preserves.
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+# Up to version 4 a matrix of fixed norm had one of these in place of its tiles' whiteners.
+_UNTILED = ("whitener", "shard_whitener")
+# A distributed checkpoint is loaded into the live state, and leaves there what it does not have.
+_TILED = ("whiteners", "head_whiteners", "row_rms")
 
 
 def check_version(saved: Any) -> None:
@@ -39,6 +46,16 @@ def compact(group: dict[str, Any]) -> dict[str, Any]:
     return group | {"plans": copy.deepcopy(list(by_shape.values()) if alike else group["plans"])}
 
 
+def trimmed(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A state to store, in which no view brings along the rest of a larger tensor."""
+
+    def is_excerpt(value: Any) -> bool:
+        plain_view = isinstance(value, Tensor) and not is_wrapper(value) and value._base is not None
+        return plain_view and value.untyped_storage().nbytes() > value.nbytes
+
+    return {key: value.clone() if is_excerpt(value) else value for key, value in state.items()}
+
+
 def _expanded(group: Mapping[str, Any]) -> Any:
     """A plan for each parameter. Before version 4, a short list has the first parameters' own."""
     plans, shapes = group.get("plans"), list(map(plain, group.get("parameter_shapes") or ()))
@@ -66,8 +83,22 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
             # A key such as dim=1 was then the user's own, and no plan recorded it.
             group["planned_options"] = {**group["planned_options"], **optional_options(group)}
         group["plans"] = _expanded(group)
+        if group["format_version"] < 5 and group.get("optimizer") == "Muon":
+            result["state"] = _without_whiteners(result.get("state"), group.get("params", ()))
+            on_a_sphere = group.get("manifold") in ("fixed-norm", "sphere")
+            group["plans"] = None if on_a_sphere else group["plans"]
         group["format_version"] = FORMAT_VERSION
     return result
+
+
+def _without_whiteners(states: Any, keys: Sequence[Any]) -> Any:
+    """The next step learns them anew from the momentum, before it moves."""
+    states = copy.copy(states)
+    for key in keys if isinstance(states, dict) else ():
+        if isinstance(state := states.get(key), dict):
+            kept = (name for name in state if str(name).split("_part")[0] not in _UNTILED + _TILED)
+            states[key] = {name: state[name] for name in kept}
+    return states
 
 
 def grouped_as_saved(

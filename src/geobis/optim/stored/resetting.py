@@ -22,7 +22,7 @@ def forget(member: Member, state: State) -> None:
             state.clear()
             return
         elif key in member.slots and key != "master":
-            value.fill_(member.slots[key][0].start)
+            member.slots[key][0].fill_(value)
         elif str(key).startswith("schedule"):
             del state[key]
 
@@ -37,7 +37,7 @@ def forget_rows(member: Member, state: State, rows: Any, names: Iterable[str]) -
         key: slot for key, (slot, _) in member.slots.items() if key in state and key != "master"
     }
     for key, slot in held.items():
-        if slot.shape is None:
+        if slot.shape is None and slot.free_shape is None:
             marked = flat.read(state[key]).masked_fill(chosen.reshape(flat[:3]), slot.start)
             flat.write(state[key], marked)
     for each in passes:

@@ -1,0 +1,1 @@
+"""The race of `geobis.Muon(model)` against tuned rivals."""

@@ -1,0 +1,1 @@
+"""Muon on a fixed norm, and on a head: from parameters to the plain stacks of `geobis.updates`."""

@@ -1,0 +1,53 @@
+"""Cutting matrices into tiles, and keeping a tile's two whiteners in the room of one."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from geobis.kernels.transposing import transposed
+
+
+def cut(matrices: Tensor, height: int, width: int) -> Tensor:
+    """As (..., tiles down, tiles across, height, width). Ragged edges are padded with zeros."""
+    padding = 0, -matrices.shape[-1] % width, 0, -matrices.shape[-2] % height
+    if any(padding):
+        matrices = torch.nn.functional.pad(matrices, padding)
+    return matrices.unflatten(-1, (-1, width)).unflatten(-3, (-1, height)).transpose(-3, -2)
+
+
+def join(tiles: Tensor, rows: int, columns: int) -> Tensor:
+    """The matrices that `cut` made these tiles of, row by row."""
+    height, width = tiles.shape[-2:]
+    grid = tiles.unflatten(0, (-1, -(-rows // height), -(-columns // width))).transpose(2, 3)
+    return grid.flatten(3).flatten(1, 2)[:, :rows, :columns].contiguous()
+
+
+def packed(whiteners: Tensor) -> Tensor:
+    """A left one's lower triangle, the right one's upper, and in a last row that one's diagonal."""
+    left, right = whiteners
+    triangles = torch.where(_triangles(left.shape[-1], left.device)[0], left, right)
+    return torch.cat([triangles, right.diagonal(dim1=1, dim2=2)[:, None]], 1)
+
+
+def unpacked(stored: Tensor) -> Tensor:
+    """The left whiteners and the right ones."""
+    triangles, diagonal = stored[:, :-1], stored[:, -1]
+    mirrored = transposed(stored)[..., :-1]
+    whiteners = torch.where(_triangles(stored.shape[-1], stored.device), triangles, mirrored)
+    whiteners[1].diagonal(dim1=1, dim2=2).copy_(diagonal)
+    return whiteners
+
+
+def start_packed_(stored: Tensor) -> Tensor:
+    """Make both whiteners of each tile the identity."""
+    stored.zero_().diagonal(dim1=1, dim2=2).fill_(1)
+    stored[:, -1].fill_(1)
+    return stored
+
+
+# A CUDA graph keeps these addresses, so nothing is evicted.
+@cache
+def _triangles(side: int, device: torch.device) -> Tensor:
+    lower = torch.ones(side, side, dtype=torch.bool, device=device).tril()
+    return torch.stack([lower, lower.T])[:, None]

@@ -1,0 +1,78 @@
+"""Where a weight's whiteners are kept.
+
+The state's `whiteners` has those of all its tiles. In a sharded run each process keeps only its own
+tiles', as `own_whiteners`, and a checkpoint gets them back in the first form.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from geobis.geometry.layout import is_sharded
+from geobis.optim.binding.members import State
+from geobis.optim.tiled.bucket import Part
+from geobis.optim.tiled.tiles import start_packed_
+
+OWN = "own_"
+
+
+class OwnWhiteners(NamedTuple):
+    packed: Tensor
+    #: The owner of every tile, and this process.
+    owners: tuple[int, ...]
+    rank: int
+
+
+def are_new(part: Part, state: State) -> bool:
+    """Whether this step starts them: the weight's first, or the first since an older checkpoint."""
+    key = part.this_pass.key("whiteners")
+    return state["step"] == 1 or not (key in state or OWN + key in state)
+
+
+def whiteners_of(part: Part, state: State, owners: tuple[int, ...] | None) -> Tensor:
+    """The packed whiteners of the tiles that this process whitens, to be changed in place."""
+    key, parameter = part.this_pass.key("whiteners"), part.member.parameter
+    member, new = part.member.member, are_new(part, state)
+    like: dict[str, Any] = {"dtype": member.type_of(key), "device": parameter.device}
+    if OWN + key in state and state[OWN + key].owners != owners:
+        state[key] = _put_together(state.pop(OWN + key), parameter)
+    if key in state and is_sharded(state[key]):
+        state[key] = state[key].full_tensor()
+    shape = member.slots[key][1]
+    if owners is None:
+        if key not in state:
+            state[key] = torch.empty(shape, **like)
+        packed = state[key]
+    else:
+        rank = part.share.group.rank() if part.share else 0
+        mine = [tile for tile, owner in enumerate(owners) if owner == rank]
+        if key in state:
+            packed = state.pop(key)[mine]
+        elif OWN + key in state:
+            packed = state[OWN + key].packed
+        else:
+            packed = torch.empty(len(mine), *shape[1:], **like)
+        state[OWN + key] = OwnWhiteners(packed := packed.to(**like), owners, rank)
+    return start_packed_(packed) if new else packed
+
+
+def as_stored(state: State, parameter: Tensor) -> State:
+    """A state that any number of processes can load. If it is sharded, all must call this."""
+    own = {key: value for key, value in state.items() if isinstance(value, OwnWhiteners)}
+    stored = {key: value for key, value in state.items() if key not in own}
+    return stored | {key.removeprefix(OWN): _put_together(own[key], parameter) for key in own}
+
+
+def _put_together(own: OwnWhiteners, parameter: Any) -> Tensor:
+    """All the tiles' whiteners, sharded evenly."""
+    from torch.distributed.tensor import DTensor, Partial, Shard
+
+    whole = own.packed.new_zeros(len(own.owners), *own.packed.shape[1:])
+    whole[[tile for tile, owner in enumerate(own.owners) if owner == own.rank]] = own.packed
+    summed, cut = (
+        [each if each.is_replicate() else placement for each in parameter.placements]
+        for placement in (Partial(), Shard(0))
+    )
+    mesh = parameter.device_mesh
+    return DTensor.from_local(whole, mesh, summed).redistribute(mesh, cut).to(whole.device)

@@ -1,0 +1,138 @@
+"""Muon's step on matrices of a fixed Frobenius norm, which are given as one stack of tiles."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from geobis.updates.scales import kept_radii
+from geobis.updates.whitening import AddUp, alone, whiten
+
+# Nesterov's look-ahead counts the newest gradient once more, and ours this many times. The step
+# then answers quickly, and the momentum can afford a longer memory.
+LEAD = 2.0
+# A norm that is at least this share of its goal has arrived. Drift and rounding stay well above.
+ARRIVED = 0.9995
+
+
+class Tiling(NamedTuple):
+    """Which tiles make up each matrix.
+
+    Its numbers, and the sums that it gives, are of the device's widest type, so that the squared
+    norm of any weight fits.
+    """
+
+    #: The matrix of each tile.
+    matrix: Tensor
+    #: For each matrix, its tiles, and a 1 for each that is real and a 0 for each that pads the row.
+    tiles: Tensor
+    real: Tensor
+    #: The norm into which each matrix grows, or 0.
+    goals: Tensor
+    #: A gradient is only normal if its tangent part's 1-norm is below this times the other's norm.
+    rounding: Tensor
+    add_up: AddUp = alone
+
+    def sums(self, *numbers: Tensor) -> Tensor:
+        """For each of these, which have a number for each tile, its sum over each matrix."""
+        return self.add_up((torch.stack(numbers)[:, self.tiles] * self.real).sum(2))
+
+    def measure(self, weights: Tensor, gradients: Tensor) -> Tensor:
+        """Each weight's squared norm, and its inner product with its gradient."""
+        norms = torch.linalg.vector_norm(weights, dim=(1, 2), dtype=self.real.dtype)
+        return self.sums(norms.square(), dot(gradients, weights))
+
+    def spread(self, numbers: Tensor, stack: Tensor) -> Tensor:
+        """Each matrix's number for each of its tiles, ready to multiply the stack."""
+        return numbers.to(stack.dtype)[..., self.matrix, None, None]
+
+
+class State(NamedTuple):
+    momentum: Tensor
+    whiteners: Tensor
+    radii: Tensor
+
+
+class Settings(NamedTuple):
+    lr: float | Tensor
+    momentum: float
+    nesterov: bool = True
+    #: The radii are the user's. Otherwise a weight that was given another norm keeps that one.
+    radii_are_given: bool = False
+
+
+def whitened_step(
+    weights: Tensor,
+    gradients: Tensor,
+    state: State,
+    tiling: Tiling,
+    draws: Tensor,
+    settings: Settings,
+    whiten: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]] = whiten,
+) -> tuple[Tensor, State]:
+    """The weights and the state after one step."""
+    squares, slopes = tiling.measure(weights, gradients)
+    norms = squares.sqrt()
+    radii = state.radii if settings.radii_are_given else kept_radii(state.radii, norms)
+    # A matrix is free while it grows, so then no part of a vector is normal.
+    growing = norms <= ARRIVED * tiling.goals
+    normal = (slopes / squares).masked_fill(growing, 0)
+
+    # An entry with no gradient, such as one of a dead row, is never turned.
+    idle = gradients == 0
+    tangent = gradients.addcmul(weights, tiling.spread(normal, weights), value=-1)
+    tangent.masked_fill_(idle, 0)
+    momentum = tangent.add(state.momentum, alpha=settings.momentum)
+    followed = momentum
+    if settings.nesterov:
+        followed = tangent.add(momentum, alpha=settings.momentum / LEAD)
+
+    direction, whiteners = whiten(followed, state.whiteners, draws)
+    direction.masked_fill_(idle, 0)
+
+    # Whitening makes a full step out of anything, so a matrix with no tangent gradient rests.
+    tangent_sizes = torch.linalg.vector_norm(tangent, 1, (1, 2))
+    sizes, *products = tiling.sums(
+        tangent_sizes, dot(direction, direction), dot(direction, weights)
+    )
+    moves = sizes > normal.abs() * norms * tiling.rounding
+    targets = tiling.goals.where(growing, radii)
+    factors = retraction(squares, products, targets, growing, moves, settings.lr)
+    keep, push = tiling.spread(factors, weights)
+    return (weights * keep).addcmul_(direction, push), State(momentum, whiteners, radii)
+
+
+def retraction(
+    squares: Tensor,
+    products: list[Tensor],
+    targets: Tensor,
+    growing: Tensor,
+    moves: Tensor,
+    lr: float | Tensor,
+) -> Tensor:
+    """The factors of a weight W and of its direction D in the new weight.
+
+    `products` has ⟨D, D⟩ and ⟨D, W⟩.
+    W goes straight along −D's tangent part, by `lr` times its target norm, and is scaled back to
+    that norm. One that is growing takes all of −D, and is scaled only if it passes its target.
+    """
+    direction_squares, overlaps = products
+    normal = (overlaps / squares).masked_fill(growing, 0)
+    tangent_squares = direction_squares.addcmul(normal, overlaps, value=-1)
+    lengths = targets * -lr
+    push = lengths * tangent_squares.rsqrt()
+    reached = squares.addcmul(lengths, lengths).addcmul(push, overlaps * growing, value=2)
+    scales = targets * reached.rsqrt()
+    scales = scales.masked_fill(growing & (scales > 1), 1)
+    push = push * scales
+    # This also leaves out a rate of zero, and a direction of zeros, whose push is not a number.
+    moves = moves & (push < 0)
+    return torch.stack(
+        [scales.addcmul(push, normal, value=-1).where(moves, 1), push.where(moves, 0)]
+    )
+
+
+def dot(left: Tensor, right: Tensor) -> Tensor:
+    """The inner product of each pair of tiles."""
+    return (left * right).sum((1, 2))

@@ -1,0 +1,29 @@
+"""The norm that a constrained weight keeps, or learns."""
+
+import torch
+from torch import Tensor
+
+# A norm that is further than this from the radius that it started with was set by the user.
+RADIUS_TOLERANCE = 1e-4
+# A gain's logarithm moves at most this far in a step, and its radius stays clear of underflow.
+LONGEST_GAIN_STEP = 0.5
+RADIUS_BOUNDS = 1e-15, 1e15
+
+
+def positive(numbers: Tensor) -> Tensor:
+    """With the least number of their type in place of zero."""
+    return numbers.clamp(min=torch.finfo(numbers.dtype).tiny)
+
+
+def kept_radii(stored: Tensor, measured: Tensor) -> Tensor:
+    """The stored radii where they still fit. Measured anew at each step, they would drift."""
+    return stored.where((measured / stored - 1).abs() < RADIUS_TOLERANCE, measured)
+
+
+def gain_factors(logarithms: Tensor, sizes: Tensor, dtype: torch.dtype) -> Tensor:
+    """What to multiply weights of this type by, if none of their entries exceeds its size."""
+    factors = logarithms.clamp(-LONGEST_GAIN_STEP, LONGEST_GAIN_STEP).exp_()
+    limits = torch.finfo(dtype)
+    least = max(RADIUS_BOUNDS[0], limits.tiny) / sizes
+    most = min(RADIUS_BOUNDS[1], limits.max / 2) / sizes
+    return factors.clamp_(least.clamp_(max=1), most.clamp_(min=1))
