@@ -150,11 +150,12 @@ def run_muon_on_spheres(start, gradients, lr, cell_size=None):
 
 
 def corrected_whitener(whitener, whitened, cells):
-    """Also the number of rows that are not zero, and their mean squared length."""
+    """Also the number of rows that are not zero, and the whitened matrix with its cells damped."""
     side, lengths = len(whitener), whitened[cells.flatten()].square().sum(1)
     # The decomposition below leaves some rounding in the rows of zeros.
     lines = int((lengths > 1e-20 * lengths.max()).sum())
-    mean, corrected = float(lengths.sum()) / max(lines, 1) or 1.0, whitener.clone()
+    mean = float(lengths.sum()) / max(lines, 1) or 1.0
+    corrected, damped = whitener.clone(), whitened.clone()
     for cell in cells:
         gram = whitened[cell] @ whitened[cell].T / mean
         target = ((gram.diag() > 1e-20) & (whitener.diag()[cell] < 2.5)).double().diag()
@@ -164,9 +165,10 @@ def corrected_whitener(whitener, whitened, cells):
         residual = torch.tensor(chebyshev((values / values.norm()).numpy()) / chebyshev(0))
         inverse = vectors * (1 - residual) / values @ vectors.T
         corrected[cell] += 0.4 * inverse @ (target - gram) @ whitener[cell]
+        damped[cell] = 2 * inverse @ whitened[cell]
     corrected = corrected + corrected.T
     settled = (corrected * side**0.5 / corrected.norm()).lerp(torch.eye(side).double(), 0.008)
-    return settled, lines, mean
+    return settled, lines, damped
 
 
 def drawn_cells(stream, rounds, side, size):
@@ -191,10 +193,10 @@ def run_muon_on_a_fixed_norm(start, gradients, lr, side, cell_size=None, grow_to
             for cells in draws:
                 one, other = whiteners[top, left]
                 whitened = one @ tile @ other
-                one, _, row_squares = corrected_whitener(one, whitened, cells)
+                one, rows, damped = corrected_whitener(one, whitened, cells)
                 other, columns, _ = corrected_whitener(other, whitened.T, cells)
                 whiteners[top, left] = one, other
-            tile.copy_(whitened * (columns / row_squares) ** 0.5)
+            tile.copy_(damped * (rows * columns) ** 0.5 / damped.norm())
         direction = followed[: start.shape[0], : start.shape[1]]
         if growing:
             weight = weight - lr * goal * direction / direction.norm()

@@ -138,13 +138,27 @@ def test_a_body_with_no_head_keeps_its_last_matrix_hidden():
     assert_got(geobis.Muon(language_model("llama").model), {"_proj": MUON})
 
 
-def test_rates_follow_the_steps_and_the_users_own():
+def test_rates_follow_the_steps_the_batch_the_width_and_the_users_own():
     model = language_model("llama")
-    usual = torch.tensor(rates(geobis.Muon(model, steps=50)))
+    usual = torch.tensor(rates(geobis.Muon(model, steps=300)))
     assert usual[0] == 0.06
-    assert rates(geobis.Muon(model, steps=800)) == pytest.approx(usual / 2)
-    assert rates(geobis.Muon(model, 0.01)) == pytest.approx(usual / 6)
+    assert rates(geobis.Muon(model, steps=3000)) == pytest.approx(usual * 10**-0.35)
+    assert rates(geobis.Muon(model, steps=1)) == rates(geobis.Muon(model, steps=150))
+    large = geobis.Muon(model, steps=300, batch_tokens=20480)
+    assert rates(large) == pytest.approx(usual * 10**0.15)
+    assert rates(geobis.Muon(model, 0.012)) == pytest.approx(usual / 5)
     assert set(rates(geobis.Muon(model, 0.01, euclidean_lr=1e-4))) == {0.01, 1e-4}
+    wide = nn.Sequential(*(nn.Linear(512, 512, False) for _ in "12"), nn.Linear(512, 20, False))
+    assert rates(geobis.Muon(wide, steps=300)) == pytest.approx([0.06 * 4**-0.35, 0.016 / 2])
+    momenta = [geobis.Muon(model, steps=steps).defaults["momentum"] for steps in (300, 10**6)]
+    assert momenta == [0.93, 0.96]
+
+
+def test_the_head_can_keep_adamw_or_take_the_users_betas():
+    model = language_model("llama")
+    assert_got(geobis.Muon(model, whiten_head=False), {"lm_head": "head AdamW"})
+    optimizer = geobis.Muon(model, betas=(0.5, 0.9))
+    assert {group["betas"] for group in optimizer.param_groups} == {(0.5, 0.9)}
 
 
 def test_a_trained_model_gets_low_rates_and_still_resumes_to_the_bit():
@@ -210,6 +224,7 @@ def test_parameters_keep_their_own_defaults_and_old_pickles_their_class():
     ("params", "options", "message"),
     [
         (nn.Linear(2, 2), {"steps": 0}, "steps=0"),
+        (nn.Linear(2, 2), {"batch_tokens": 0.5}, "batch_tokens=0.5"),
         (nn.Linear(2, 2), {"lr": -1}, "lr=-1"),
         (nn.Linear(2, 2), {"pretrained": "yes"}, "pretrained='yes'"),
         (nn.Linear(2, 2), {"manifold": "sphere"}, "manifold.*param_groups"),

@@ -10,17 +10,21 @@ from torch import Tensor
 
 from geobis.recipes.roles import Role
 
-# The run that they were tuned on, and how long one is taken to be if that is not told.
+# The run that they were tuned on.
 TUNED_STEPS, TUNED_WIDTH, TUNED_TOKENS = 300, 128, 2048
-ASSUMED_STEPS = 400
-HIDDEN_RATE, MOMENTUM = 0.05, 0.93
+# How long a run is taken to be if that is not told, and the length below which no rate rises.
+ASSUMED_STEPS, FEWEST_STEPS = 400, 150
+HIDDEN_RATE = 0.06
 FREE_RATES = {"embedding": 0.16, "vector": 0.02}
 # These read a vector, and so their rates fall with its length. The last is for any other role.
 DENSE_RATES, DENSE_RATE = {"head": 0.016, "tied": 0.024, "beside tied": 0.024}, 0.01
 BETAS, HEAD_BETAS = (0.8, 0.95), (0.6, 0.997)
+# One minus the momentum. A longer run can afford a longer memory.
+INTAKE, LEAST_INTAKE, INTAKE_POWER = 0.07, 0.04, -0.25
 # A trained model has far less way to go.
 PRETRAINED_SHARE = 0.02
 
+# The first three are near those that the Marin project fitted for Muon at a fixed norm.
 STEPS_POWER, WIDTH_POWER, TOKENS_POWER, INPUTS_POWER = -0.35, -0.35, 0.15, -0.5
 
 
@@ -32,13 +36,16 @@ class Run(NamedTuple):
     pretrained: bool
 
     def share(self) -> float:
-        """What every rate is multiplied by. A shorter run or a smaller batch was not tuned for."""
-        length = max(self.steps / TUNED_STEPS, 1) ** STEPS_POWER
+        """What every rate of the tuned run is multiplied by."""
         batch = (self.tokens / TUNED_TOKENS) ** TOKENS_POWER
-        return length * batch * (PRETRAINED_SHARE if self.pretrained else 1)
+        return self._length**STEPS_POWER * batch * (PRETRAINED_SHARE if self.pretrained else 1)
 
     def momentum(self) -> float:
-        return MOMENTUM
+        return round(1 - max(INTAKE * self._length**INTAKE_POWER, LEAST_INTAKE), 3)
+
+    @property
+    def _length(self) -> float:
+        return max(self.steps, FEWEST_STEPS) / TUNED_STEPS
 
 
 def hidden_rate(roles: dict[Tensor, Role]) -> float:

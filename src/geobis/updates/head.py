@@ -11,7 +11,7 @@ from torch import Tensor
 from geobis.kernels.precision import rough_type
 from geobis.kernels.transposing import transposed
 from geobis.updates.scales import positive
-from geobis.updates.whitening import AddUp, alone, corrected
+from geobis.updates.whitening import AddUp, alone, corrected, measured
 
 # A row's norm could overflow beyond this.
 LARGEST_ENTRY = 1e15
@@ -29,7 +29,7 @@ def head_direction(
     gradient: Tensor,
     state: HeadState,
     step: Tensor,
-    cells: Tensor,
+    draw: Tensor,
     betas: tuple[float, float],
     eps: float,
     add_up: AddUp = alone,
@@ -49,10 +49,11 @@ def head_direction(
     strips = followed.T.unflatten(0, (count, side))
     rough = rough_type(gradient.device, gradient.dtype)
     whitened = state.whiteners.to(rough) @ strips.to(rough)
-    whiteners, lines, squares = corrected(state.whiteners, whitened, cells, add_up)
+    cells = measured(whitened, draw, add_up)
+    whiteners = corrected(state.whiteners, cells)
 
     # Whitening turns the step, and leaves its length as it was.
     before = add_up(torch.linalg.vector_norm(strips, dim=(1, 2), keepdim=True).square())
-    direction = whitened * (before / positive(lines * squares)).sqrt()
+    direction = whitened * (before / positive(cells.lines * cells.squares)).sqrt()
     direction = transposed(direction.view(1, count * side, len(gradient)))[0, :, :width]
     return direction, HeadState(momentum, row_rms, whiteners)

@@ -7,6 +7,7 @@ orthonormal, and corrects its rows of P.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,6 +34,20 @@ def alone(sums: Tensor) -> Tensor:
     return sums
 
 
+class Cells(NamedTuple):
+    """What the cells of some whitened matrices show. Γ is a cell's Gram matrix, over `squares`."""
+
+    #: The rows of each cell: their places, which count on through the stack, and their entries.
+    places: Tensor
+    rows: Tensor
+    #: For each matrix, how many of those rows are not zero, and their mean squared length.
+    lines: Tensor
+    squares: Tensor
+    grams: Tensor
+    #: About (I + Γ)⁻¹.
+    inverses: Tensor
+
+
 def whiten(tiles: Tensor, whiteners: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     """The tiles, whitened on both sides to entries of about 1, and the corrected whiteners.
 
@@ -44,42 +59,48 @@ def whiten(tiles: Tensor, whiteners: Tensor, draws: Tensor) -> tuple[Tensor, Ten
     # No product then overflows or vanishes, whatever the gradient's size.
     sizes = torch.linalg.vector_norm(tiles, 1, (1, 2), keepdim=True)
     tiles = (tiles / positive(sizes)).to(rough_type(tiles.device, tiles.dtype))
-    for cells in draws:
+    for draw in draws:
         left, right = whiteners.to(tiles.dtype)
         whitened = left @ tiles @ right
-        whiteners, lines, squares = corrected(
-            whiteners, torch.stack([whitened, transposed(whitened)]), cells
-        )
-    # A line is a row or a column that is not all zeros, as the padding of a ragged tile is.
-    return whitened * (lines[1] / squares[0]).sqrt(), whiteners
+        cells = measured(torch.stack([whitened, transposed(whitened)]), draw)
+        whiteners = corrected(whiteners, cells)
+
+    # The whiteners lag, and a direction that has just grown would take the whole step. So in each
+    # cell of rows a singular value σ becomes 2σ/(1 + σ²), which is near 1 around 1, and never more.
+    damped = (2 * cells.inverses[0]) @ cells.rows[0]
+    whitened.flatten(0, 1).index_copy_(0, cells.places[0].flatten(), damped.flatten(0, 2))
+
+    # The padding of a ragged tile is zeros, and does not count among its entries.
+    norms = torch.linalg.matrix_norm(whitened, keepdim=True, dtype=whiteners.dtype)
+    factors = cells.lines.prod(0, dtype=norms.dtype).sqrt() / positive(norms)
+    return whitened * factors, whiteners
 
 
-def corrected(
-    whiteners: Tensor, whitened: Tensor, cells: Tensor, add_up: AddUp = alone
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Whiteners under which the rows of each cell would have been nearer to orthonormal.
-
-    Returns them, the number of rows that were not zero, and those rows' mean squared length.
-    """
-    side = whiteners.shape[-1]
-    starts = torch.arange(0, whiteners.numel() // side, side, device=cells.device)
-    places = starts.view(*whiteners.shape[:-2], 1, 1) + cells
+def measured(whitened: Tensor, draw: Tensor, add_up: AddUp = alone) -> Cells:
+    """The cells that were drawn, with the indices (matrices, cells, rows of a cell)."""
+    *stack, side, _ = whitened.shape
+    starts = torch.arange(0, math.prod(stack) * side, side, device=draw.device)
+    places = starts.view(*stack, 1, 1) + draw
     rows = _rows(whitened, places)
-    grams = add_up(rows @ rows.mT)
+    products = add_up(rows @ rows.mT)
+    lengths = products.diagonal(dim1=-2, dim2=-1)
+    lines = (lengths > 0).sum((-2, -1), keepdim=True)
+    squares = positive(lengths.sum((-2, -1), keepdim=True) / lines.clamp(min=1))
+    grams = products / squares[..., None]
+    return Cells(places, rows, lines, squares, grams, _inverses(grams))
 
-    lengths = grams.diagonal(dim1=-2, dim2=-1)
-    live = lengths > 0
-    lines = live.sum((-2, -1), keepdim=True)
-    totals = lengths.sum((-2, -1), keepdim=True, dtype=whiteners.dtype)
-    squares = positive(totals / lines.clamp(min=1))
+
+def corrected(whiteners: Tensor, cells: Cells) -> Tensor:
+    """Whiteners under which the rows of each cell would have been nearer to orthonormal."""
+    # Each row aims at a squared length of 1, unless it is zero or may not be stretched.
     may_stretch = whiteners.diagonal(dim1=-2, dim2=-1) < LONGEST_STRETCH
-    targets = live & may_stretch.flatten()[places]
-    errors = _relative_errors((grams / squares[..., None]).to(grams.dtype), targets)
-
-    changes = (errors @ _rows(whiteners, places).to(errors.dtype)).to(whiteners.dtype)
-    flat = whiteners.reshape(-1, side)
-    moved = flat.index_add(0, places.flatten(), changes.view(-1, side), alpha=CORRECTION)
-    return _settled(moved.view_as(whiteners)), lines, squares
+    aims = (cells.grams.diagonal(dim1=-2, dim2=-1) > 0) & may_stretch.flatten()[cells.places]
+    errors = -cells.grams
+    errors.diagonal(dim1=-2, dim2=-1).add_(aims)
+    changes = cells.inverses @ errors @ _rows(whiteners, cells.places).to(errors.dtype)
+    changes = changes.flatten(0, -2).to(whiteners.dtype)
+    moved = whiteners.flatten(0, -2).index_add(0, cells.places.flatten(), changes, alpha=CORRECTION)
+    return _settled(moved.view_as(whiteners))
 
 
 def _rows(stack: Tensor, places: Tensor) -> Tensor:
@@ -87,29 +108,24 @@ def _rows(stack: Tensor, places: Tensor) -> Tensor:
     return stack.flatten(0, -2).index_select(0, places.flatten()).unflatten(0, places.shape)
 
 
-def _relative_errors(grams: Tensor, targets: Tensor) -> Tensor:
-    """About (I + Γ)⁻¹(T − Γ) for a diagonal T. Its eigenvalues are near [−1, 1] for any Γ."""
-    identity = torch.eye(grams.shape[-1], dtype=grams.dtype, device=grams.device)
-    system = grams + identity
-    norms = torch.linalg.matrix_norm(system, keepdim=True)
-    inverse = _inverse((system / norms).flatten(0, -3), identity).view_as(system)
-    return inverse @ ((identity * targets[..., None] - grams) / norms)
-
-
-def _inverse(systems: Tensor, identity: Tensor) -> Tensor:
-    """Three of Newton's steps from the identity, each scaled as Chebyshev's polynomials ask.
+def _inverses(grams: Tensor) -> Tensor:
+    """About (I + Γ)⁻¹, by three of Newton's steps, each scaled as Chebyshev's polynomials ask.
 
     That takes four products. A solver is several times slower, and no CUDA graph captures it.
     """
-    # No eigenvalue of I − inverse·system is larger than this.
+    identity = torch.eye(grams.shape[-1], dtype=grams.dtype, device=grams.device)
+    systems = (grams + identity).flatten(0, -3)
+    norms = torch.linalg.matrix_norm(systems, keepdim=True)
+    systems /= norms
+    # No eigenvalue of I − inverse·system is larger than this, at the start `start`·I.
     error = (1 - LEAST_EIGENVALUE) / (1 + LEAST_EIGENVALUE)
     start, factor = 1 + error, 2 / (2 - error**2)
-    inverse = torch.add(identity * (2 * factor * start), systems, alpha=-factor * start**2)
+    inverses = torch.add(identity * (2 * factor * start), systems, alpha=-factor * start**2)
     for _ in range(2):
         error = factor - 1
         factor = 2 / (2 - error**2)
-        inverse = inverse.baddbmm(inverse @ systems, inverse, beta=2 * factor, alpha=-factor)
-    return inverse
+        inverses = inverses.baddbmm(inverses @ systems, inverses, beta=2 * factor, alpha=-factor)
+    return (inverses / norms).view_as(grams)
 
 
 def _settled(whiteners: Tensor) -> Tensor:

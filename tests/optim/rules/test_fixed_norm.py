@@ -36,7 +36,8 @@ def cosine(left, right):
     ids=str,
 )
 def test_it_follows_the_formula(shape, options, side, grow_to):
-    start, gradients = torch.randn(shape).double() * 0.9, torch.randn(12, *shape).double()
+    start, gradients = torch.randn(shape).double(), torch.randn(12, *shape).double()
+    start *= 0.9 / start.square().mean().sqrt()
     gradients[:, 0] *= 10
     gradients[:, 1] /= 1000
     ours = muon(start, gradients, lr=0.1, grow_to=grow_to, **options)
@@ -78,6 +79,14 @@ def test_whiteners_give_the_sign_of_a_lasting_gradient_and_come_near_at_the_firs
     assert cosine(gradient, sign) < 0.4
     assert cosine(start - first, sign) > 0.85
     assert cosine(before - last, sign) > 0.95
+
+
+def test_a_direction_that_suddenly_grows_does_not_take_the_step():
+    start, gradients = torch.randn(128, 128), torch.randn(30, 128, 128)
+    gradients[-1] += 3 * (strong := torch.randn(128, 1) * torch.randn(128))
+    before, last = (muon(start, each, lr=1e-3) for each in (gradients[:-1], gradients))
+    assert cosine(gradients[-1], strong) > 0.9
+    assert 0 < cosine(before - last, strong) < 0.3
 
 
 def test_rows_that_are_nearly_dead_leave_the_others_whitened():

@@ -15,7 +15,7 @@ from geobis.optim.binding.options import DEFAULTS, constraint_of, view_of
 LARGEST_DENSE = 128
 # A sign loses more on small cells than an unbiased step does.
 SIGNED_CELL_SIZE = 64
-# Larger tiles save steps, and a step costs about 7 operations a weight for each row of a tile.
+# Larger tiles save steps, and a step costs about 8 operations a weight for each row of a tile.
 TILE_SIZE = 1024
 CELLS_IN_A_TILE = 4
 _DESIGNS = ("auto", "dense", "partition", "matching")

@@ -98,11 +98,11 @@ def _step_rows(
     side, stream = old.whiteners.shape[-1], Stream((rule.seed,), step=step)
     order = backend(weight).random_orders(stream.keys(), 1, side, weight, stream.turn)
     size = tile_cell_size(side)
-    cells = order[:, : side - side % size].view(1, -1, size)
+    draw = order[:, : side - side % size].view(1, -1, size)
     gradient = -gradient if rule.maximize else gradient
     betas = adam.decay, adam.second_decay
     eps = max(adam.eps, torch.finfo(weight.dtype).tiny ** 0.5)
-    direction, new = head_direction(gradient, old, step, cells, betas, eps, add_up)
+    direction, new = head_direction(gradient, old, step, draw, betas, eps, add_up)
 
     if rule.weight_decay:
         direction = direction.add(weight, alpha=rule.weight_decay)
