@@ -22,7 +22,6 @@ from geobis.kernels.cpu.threads import in_parallel
 from geobis.optim.binding.plans import CELL_SIZE
 
 GPT2 = [(2304, 768), (768, 768), (3072, 768), (768, 3072)] * 12
-BLOCK = [(768, 768)] * 4 + GPT2[2:4]
 MODELS = [
     (f"GPT-2, {manifold}, {name}", GPT2, manifold, getattr(torch, name))
     for manifold in ("orthogonal", "isospectral")
@@ -49,7 +48,7 @@ PEERS = partial(torch.optim.Adam, fused=True), torch.optim.Adam
 
 
 def _ours(manifold: str) -> Any:
-    return partial(geobis.Muon if manifold == "fixed-norm" else geobis.Adam, manifold=manifold)
+    return partial(geobis.Adam, manifold=manifold)
 
 
 def _model_rows(cases: Sequence[tuple[Any, ...]], device: str) -> Iterator[list[str]]:
@@ -70,7 +69,6 @@ def _model_rows(cases: Sequence[tuple[Any, ...]], device: str) -> Iterator[list[
 def model_table(device: str) -> str:
     rows = list(_model_rows([(*each, "orthogonal", torch.float32) for each in SHAPES], device))
     large = [("4096×4096", [(4096, 4096)], "orthogonal", torch.float32), *MODELS]
-    large.append(("Muon, fixed norm, a block of width 768", BLOCK, "fixed-norm", torch.float32))
     rows += (row for model in large for row in _model_rows([model], device))
     header = ["Default step (ms)", "geobis", "fused Adam", "default Adam"]
     return table([*header, "geobis / fused", "geobis / default"], rows)

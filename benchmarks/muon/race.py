@@ -29,7 +29,7 @@ class Race(NamedTuple):
 
     job: Job
     rivals: dict[str, tuple[Settings, str]]
-    seeds: tuple[int, ...] = RACE_SEEDS
+    seeds: tuple[int, ...] = RACE_SEEDS[:2]
 
 
 # Each later job starts from what was best on the first, so it has less left to tune.
@@ -85,7 +85,9 @@ TEXT = [
     ),
 ]
 _FOR_PICTURES = Settings(0.02, 0.1, 0.02, 0.004, 0.005, 0.2, 0.0125, 0.1), "hidden rest head intake"
-PICTURES = [Race(Job(model, batch=64), {"Muon": _FOR_PICTURES}) for model in ("ViT", "ResNet")]
+PICTURES = [
+    Race(Job(model, batch=64), {"Muon": _FOR_PICTURES}, RACE_SEEDS) for model in ("ViT", "ResNet")
+]
 
 
 def ours(model: nn.Module, job: Job) -> list[torch.optim.Optimizer]:

@@ -150,6 +150,7 @@ def test_rates_follow_the_steps_the_batch_the_width_and_the_users_own():
     assert set(rates(geobis.Muon(model, 0.01, euclidean_lr=1e-4))) == {0.01, 1e-4}
     wide = nn.Sequential(*(nn.Linear(512, 512, False) for _ in "12"), nn.Linear(512, 20, False))
     assert rates(geobis.Muon(wide, steps=300)) == pytest.approx([0.06 * 4**-0.35, 0.016 / 2])
+    assert rates(geobis.Muon(language_model("gpt2"), steps=300))[0] == pytest.approx(0.036)
     momenta = [geobis.Muon(model, steps=steps).defaults["momentum"] for steps in (300, 10**6)]
     assert momenta == [0.93, 0.96]
 

@@ -25,8 +25,9 @@ class Muon(ManifoldOptimizer):
     """Muon on a manifold: it follows the matrix sign of the momentum, in cells of rows or whole.
 
     Given a model, it keeps each hidden matrix at a fixed norm, into which a small start first
-    grows. Everything else gets the step of `torch.optim.AdamW`, at a rate for its role. No weight
-    changes until the first step. Let the rates warm up, and then fall to zero.
+    grows, and whitens its momentum tile by tile. The output layer gets a whitened form of Adam.
+    Everything else gets the step of `torch.optim.AdamW`, at a rate for its role. No weight changes
+    until the first step. Let the rates warm up, and then fall to zero.
 
     Given parameters, it takes orthogonal, Grassmann and isospectral weights, weights of fixed norm,
     and tables on the sphere. A sign is not unbiased, unlike the steps of `SGD` and `Adam`. A weight
@@ -35,32 +36,36 @@ class Muon(ManifoldOptimizer):
     Args:
         params: A model; or tensors, named tensors, or groups such as `param_groups` makes.
         lr: The relative change ‖ΔW‖/‖W‖ of a constrained weight in a step, whatever its size. By
-            default 0.04. For a model it is 0.06·√(200 / steps), at most 0.06, and up to 39% less
-            for a wide one. AdamW's rates are in proportion to it.
-        momentum: As in `torch.optim.Muon`. By default 0.95, or for a model 0.8.
-        nesterov: Follow the gradient plus `momentum` times the updated momentum.
-        steps: For a model: how many steps the run will take. It sets the default `lr`, for which
-            400 is otherwise assumed.
+            default 0.04. For a model it is 0.06 in a small run, and follows the steps, the width
+            and the batch. The other rates are in proportion to it.
+        momentum: As in `torch.optim.Muon`. By default 0.95, or for a model 0.92 to 0.96.
+        nesterov: Follow the gradient plus `momentum` times the updated momentum. On a fixed norm
+            the gradient counts twice.
+        steps: For a model: how many steps the run will take. It sets the default `lr` and
+            `momentum`, for which 400 is otherwise assumed.
+        batch_tokens: For a model: the tokens behind one step, on all processes together. More of
+            them raise the default `lr`, for which 2048 are otherwise assumed.
         pretrained: For a model: whether it has been trained, which makes the default `lr` 50 times
             lower. By default the hidden matrices' largest singular values tell.
+        whiten_head: For a model: `False` gives the output layer AdamW.
         euclidean_lr: The `lr` of each Euclidean group that has none of its own, by default 3e-3.
             For a model it replaces the rates of all roles.
         betas: AdamW's, for Euclidean groups and for gains. By default (0.9, 0.999), or for a model
-            (0.9, 0.95).
+            (0.8, 0.95), and (0.6, 0.997) for its head.
         eps: AdamW's too.
         weight_decay: Decoupled, and for Euclidean groups only.
         maximize: Climb the loss.
-        **options: `manifold`, `radius`, `cell_size` and the others on the options page.
+        **options: `manifold`, `radius`, `tile_size` and the others on the options page.
 
     Examples:
         >>> model = nn.Sequential(nn.Embedding(256, 48), nn.Linear(48, 192), nn.Linear(192, 10))
-        >>> print(Muon(model, steps=200).summary())
+        >>> print(Muon(model, steps=300).summary())
         parameter  shape   role       update            lr
         1.weight   192×48  hidden     Muon, fixed-norm  0.06
-        0.weight   256×48  embedding  AdamW             0.08
+        0.weight   256×48  embedding  AdamW             0.16
         1.bias     192     vector     AdamW             0.02
         2.bias     10      vector     AdamW             0.02
-        2.weight   10×192  head       AdamW             0.008
+        2.weight   10×192  head       Adam, whitened    0.013
     """
 
     _rule = MuonRule
@@ -93,10 +98,10 @@ class Muon(ManifoldOptimizer):
                     "Leave it out, or give Muon the groups of geobis.param_groups(model, ...)."
                 )
             roles = roles_of(params)
-            # A rate that is given needs no look at the weights.
-            run = _run(
-                roles, steps, batch_tokens, pretrained if lr is None else pretrained or False
-            )
+            if lr is not None and pretrained is None:
+                # A rate that is given needs no look at the weights.
+                pretrained = False
+            run = _run(roles, steps, batch_tokens, pretrained)
             usual = {"lr": run.share() * rates.hidden_rate(roles), "momentum": run.momentum()}
             usual["betas"] = rates.BETAS
             check_number("lr", rate := usual["lr"] if lr is None else lr)

@@ -15,6 +15,8 @@ TUNED_STEPS, TUNED_WIDTH, TUNED_TOKENS = 300, 128, 2048
 # How long a run is taken to be if that is not told, and the length below which no rate rises.
 ASSUMED_STEPS, FEWEST_STEPS = 400, 150
 HIDDEN_RATE = 0.06
+# Its share of that, in a model whose embedding is its head too, and so grows slowly.
+TIED_SHARE = 0.6
 FREE_RATES = {"embedding": 0.16, "vector": 0.02}
 # These read a vector, and so their rates fall with its length. The last is for any other role.
 DENSE_RATES, DENSE_RATE = {"head": 0.016, "tied": 0.024, "beside tied": 0.024}, 0.01
@@ -52,7 +54,8 @@ def hidden_rate(roles: dict[Tensor, Role]) -> float:
     """That of the tuned run, at this model's width."""
     hidden = [(p.numel(), role.inputs) for p, role in roles.items() if role.name == "hidden"]
     width = median([min(inputs, size // inputs) for size, inputs in hidden] or [0])
-    return HIDDEN_RATE * max(width / TUNED_WIDTH, 1) ** WIDTH_POWER
+    share = TIED_SHARE if any(role.name == "tied" for role in roles.values()) else 1
+    return share * HIDDEN_RATE * max(width / TUNED_WIDTH, 1) ** WIDTH_POWER
 
 
 def free_rate(role: Role) -> float:
