@@ -91,8 +91,8 @@ PICTURES = [
 
 
 def ours(model: nn.Module, job: Job) -> list[torch.optim.Optimizer]:
-    tokens = {} if job.model in ("ViT", "ResNet") else {"batch_tokens": job.batch * CONTEXT}
-    return [geobis.Muon(model, steps=job.steps, **tokens)]
+    labels = 1 if job.model in ("ViT", "ResNet") else CONTEXT
+    return [geobis.Muon(model, steps=job.steps, batch_tokens=job.batch * labels)]
 
 
 def tuned(race: Race, rival: str, data_dir: Path | None) -> Settings:

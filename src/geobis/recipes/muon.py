@@ -43,8 +43,8 @@ class Muon(ManifoldOptimizer):
             the gradient counts twice.
         steps: For a model: how many steps the run will take. It sets the default `lr` and
             `momentum`, for which 400 is otherwise assumed.
-        batch_tokens: For a model: the tokens behind one step, on all processes together. More of
-            them raise the default `lr`, for which 2048 are otherwise assumed.
+        batch_tokens: For a model: the tokens that one step predicts, or a classifier's examples,
+            on all processes together. More raise the default `lr`. By default 2048 are assumed.
         pretrained: For a model: whether it has been trained, which makes the default `lr` 50 times
             lower. By default the hidden matrices' largest singular values tell.
         whiten_head: For a model: `False` gives the output layer AdamW.
