@@ -65,6 +65,24 @@ def test_a_flag_skips_a_bad_step_without_a_wait(monkeypatch, options, dtype):
         assert_identical([model.state_dict(), optimizer.state_dict()], before)
 
 
+def test_a_flag_skips_the_step_of_a_whitened_head_and_of_gains(monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    head, hidden = weights = [nn.Parameter(torch.randn(9, 8)) for _ in "12"]
+    groups = [
+        {"params": [head], "manifold": "euclidean", "whiten": True},
+        {"params": [hidden], "manifold": "fixed-norm", "gain": True},
+    ]
+    optimizer = geobis.Muon(groups)
+    head.grad, hidden.grad = torch.randn(2, 9, 8)
+    optimizer.step()
+    before = copy.deepcopy([weights, optimizer.state_dict()])
+    head.grad[0, 0] = hidden.grad[0, 0] = math.nan
+    with NoWaiting():
+        optimizer.step()
+    with pytest.warns(RuntimeWarning, match="skipped"):
+        assert_identical([weights, optimizer.state_dict()], before)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("rule", RULES)
 def test_the_twins_neither_wait_nor_loop_over_layers(monkeypatch, rule, dtype):

@@ -30,7 +30,8 @@ class Tiling(NamedTuple):
     real: Tensor
     #: The norm into which each matrix grows, or 0.
     goals: Tensor
-    #: A gradient is only normal if its tangent part's 1-norm is below this times the other's norm.
+    #: A gradient's tangent part is only rounding if its 1-norm is below this times the norm of
+    #: the normal part.
     rounding: Tensor
     add_up: AddUp = alone
 
@@ -93,9 +94,8 @@ def whitened_step(
 
     # Whitening makes a full step out of anything, so a matrix with no tangent gradient rests.
     tangent_sizes = torch.linalg.vector_norm(tangent, 1, (1, 2))
-    sizes, *products = tiling.sums(
-        tangent_sizes, dot(direction, direction), dot(direction, weights)
-    )
+    tile_products = dot(direction, direction), dot(direction, weights)
+    sizes, *products = tiling.sums(tangent_sizes, *tile_products)
     moves = sizes > normal.abs() * norms * tiling.rounding
     targets = tiling.goals.where(growing, radii)
     factors = retraction(squares, products, targets, growing, moves, settings.lr)
@@ -113,9 +113,9 @@ def retraction(
 ) -> Tensor:
     """The factors of a weight W and of its direction D in the new weight.
 
-    `products` has ⟨D, D⟩ and ⟨D, W⟩.
     W goes straight along −D's tangent part, by `lr` times its target norm, and is scaled back to
     that norm. One that is growing takes all of −D, and is scaled only if it passes its target.
+    `squares` is ⟨W, W⟩, and `products` has ⟨D, D⟩ and ⟨D, W⟩.
     """
     direction_squares, overlaps = products
     normal = (overlaps / squares).masked_fill(growing, 0)
@@ -128,9 +128,8 @@ def retraction(
     push = push * scales
     # This also leaves out a rate of zero, and a direction of zeros, whose push is not a number.
     moves = moves & (push < 0)
-    return torch.stack(
-        [scales.addcmul(push, normal, value=-1).where(moves, 1), push.where(moves, 0)]
-    )
+    keep = scales.addcmul(push, normal, value=-1)
+    return torch.stack([keep.where(moves, 1), push.where(moves, 0)])
 
 
 def dot(left: Tensor, right: Tensor) -> Tensor:

@@ -77,7 +77,7 @@ def whiten(tiles: Tensor, whiteners: Tensor, draws: Tensor) -> tuple[Tensor, Ten
 
 
 def measured(whitened: Tensor, draw: Tensor, add_up: AddUp = alone) -> Cells:
-    """The cells that were drawn, with the indices (matrices, cells, rows of a cell)."""
+    """The cells of a draw, which has row numbers of shape (matrices, cells, rows of a cell)."""
     *stack, side, _ = whitened.shape
     starts = torch.arange(0, math.prod(stack) * side, side, device=draw.device)
     places = starts.view(*stack, 1, 1) + draw
@@ -117,7 +117,7 @@ def _inverses(grams: Tensor) -> Tensor:
     systems = (grams + identity).flatten(0, -3)
     norms = torch.linalg.matrix_norm(systems, keepdim=True)
     systems /= norms
-    # No eigenvalue of I − inverse·system is larger than this, at the start `start`·I.
+    # This bounds the eigenvalues of I − inverse·system. The first inverse is a multiple of I.
     error = (1 - LEAST_EIGENVALUE) / (1 + LEAST_EIGENVALUE)
     start, factor = 1 + error, 2 / (2 - error**2)
     inverses = torch.add(identity * (2 * factor * start), systems, alpha=-factor * start**2)
