@@ -62,6 +62,7 @@ TEXT = [
                 "hidden intake rest embeddings head first_intake",
             )
         },
+        RACE_SEEDS[:1],
     ),
     Race(
         Job("Llama", 512, layers=1),
