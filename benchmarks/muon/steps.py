@@ -20,6 +20,7 @@ def _row(width: int) -> list[object]:
     builds |= {"theirs": QuickestMuon} if width <= WIDEST_RIVAL else {}
     # Half of a block's matrices, in the same proportions.
     shapes = [(width, width)] * 2 + [(4 * width, width)]
+    shapes = shapes if width <= WIDEST_RIVAL else shapes[:1]
     optimizers = {}
     for name, build in builds.items():
         weights = [nn.Parameter(torch.randn(shape) / width**0.5) for shape in shapes]
@@ -28,7 +29,7 @@ def _row(width: int) -> list[object]:
         optimizers[name] = build(weights)
     times = milliseconds({name: each.step for name, each in optimizers.items()})
     held = (part for state in optimizers["ours"].state.values() for part in state.values())
-    entries = 6 * width**2
+    entries = sum(rows * columns for rows, columns in shapes)
     copies = sum(torch.as_tensor(part).numel() for part in held) / entries
     theirs = times.get("theirs")
     rival = [figure(theirs), f"{times['ours'] / theirs:.2f}×"] if theirs else ["", ""]
