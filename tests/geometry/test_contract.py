@@ -25,7 +25,7 @@ CASES = [
     )
     for name, geometry in GEOMETRIES.items()
     # A fixed norm is the sphere's geometry, on flattened matrices.
-    if not geometry.folds
+    if not geometry.flattens
     for shape in SHAPES.get(name, [(2, 5, 4)])
     for kind in geometry.block_kinds
     for size in ([1] if kind in ("givens", "matchings", "whole") else [1, 2, 4])
@@ -135,7 +135,7 @@ def test_retractions_are_first_order(name, shape, split):
         )
 
 
-@pytest.mark.parametrize("name", [name for name, each in GEOMETRIES.items() if not each.folds])
+@pytest.mark.parametrize("name", [name for name, each in GEOMETRIES.items() if not each.flattens])
 def test_a_frame_has_the_gradient_and_its_norm(name):
     point, gradient = problem(name, SHAPES.get(name, [(2, 5, 4)])[-1])
     frame = GEOMETRIES[name](**NEEDED.get(name, {})).frame(point)
