@@ -5,6 +5,7 @@ cells' products. Otherwise each has whole rows, and they lend each other a few: 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,12 @@ from torch import Tensor, distributed
 from geobis.kernels import lending
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Blend, Seam
+
+
+def add_up(group: Any, sums: Tensor) -> Tensor:
+    """The sum over a group's processes. A contiguous tensor takes it in place."""
+    distributed.all_reduce(sums := sums.contiguous(), group=group)
+    return sums
 
 
 class Shards(Matrices):
@@ -78,10 +85,7 @@ class _Kernels:
 
     def __init__(self, group: Any) -> None:
         self.group = group
-
-    def add_up(self, sums: Tensor) -> Tensor:
-        distributed.all_reduce(sums := sums.contiguous(), group=self.group)
-        return sums
+        self.add_up = partial(add_up, group)
 
     def row_products(self, left: Shards, right: Shards) -> Tensor:
         return self.add_up(left.local.inner(right.local))

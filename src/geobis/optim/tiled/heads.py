@@ -4,11 +4,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from geobis.designs.stream import Stream
-from geobis.geometry.layout import Layout, local_part
-from geobis.kernels import backend
+from geobis.geometry.layout import Layout, is_sharded, local_part
+from geobis.kernels import backend, shards
 from geobis.optim.binding.members import Slot, State
 from geobis.optim.binding.signs import tile_cell_size, tile_side
 from geobis.optim.guard import Clearance
@@ -66,7 +66,7 @@ def _step_heads(
         if share is not None:
             weight, momentum = local_part(weight), local_part(state["exp_avg"])
             _step_rows(rule, weight, gradient, momentum, state, lr, clearance, share)
-        elif hasattr(weight, "placements"):
+        elif is_sharded(weight):
             # Cut in any other way, it is gathered.
             layout, placed = Layout(1, *weight.shape), torch.empty_like(weight)
             local_part(placed).copy_(gradient)
@@ -92,7 +92,7 @@ def _step_rows(
     adam, healthy, step = rule.adam, clearance.healthy, state["step"]
     step.add_(1 if healthy is None else healthy)
     rows = slice(None) if share is None else slice(share[1].start, share[1].stop)
-    add_up = alone if share is None else partial(_add_up, share[0])
+    add_up = alone if share is None else partial(shards.add_up, share[0])
     old = HeadState(momentum, state["row_rms"][rows], state["head_whiteners"])
 
     side, stream = old.whiteners.shape[-1], Stream((rule.seed,), step=step)
@@ -115,8 +115,3 @@ def _step_rows(
     if share is not None:
         state["row_rms"].zero_()[rows] = new.row_rms
         add_up(state["row_rms"])
-
-
-def _add_up(group: Any, sums: Tensor) -> Tensor:
-    distributed.all_reduce(sums, group=group)
-    return sums

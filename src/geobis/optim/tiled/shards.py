@@ -6,13 +6,14 @@ The rest of the step works on entries where they lie, and shares a few sums for 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, distributed
 
 from geobis.geometry.layout import Layout, is_sharded
+from geobis.kernels.shards import add_up
 from geobis.optim.tiled.tiles import cut, join
 
 # Below this many entries in a piece, the pieces' addresses would outweigh them.
@@ -150,6 +151,7 @@ class Route:
         share, self._side = parts[0].share, parts[0].this_pass.plan.tile_size
         self._group, self.rank, (height, width) = share.group, share.group.rank(), share.piece
         self._slots = slots = (self._side // height) * (self._side // width)
+        self.add_up = partial(add_up, share.group)
         #: For each part, the owner of each of its tiles.
         self.owners = [p.share.owners(p.member.position + p.this_pass.part) for p in parts]
         owners = torch.tensor([owner for own in self.owners for owner in own], device="cpu")
@@ -167,10 +169,6 @@ class Route:
         arriving = [held[mine[held // slots]] for held in places]
         self._received, arrived = list(map(len, arriving)), torch.cat(arriving)
         self._places = ((mine.cumsum(0) - 1)[arrived // slots] * slots + arrived % slots).to(device)
-
-    def add_up(self, sums: Tensor) -> Tensor:
-        distributed.all_reduce(sums, group=self._group)
-        return sums
 
     def whiten(
         self, whiten: Callable[..., Any], pieces: Tensor, whiteners: Tensor, draws: Tensor
