@@ -117,7 +117,8 @@ def remembered(path: Path, section: str, key: str, run: Run) -> float:
         print(f"{section}: {key}: {score:.4f} in {run.seconds:.0f} s", flush=True)
         with FileLock(path.with_suffix(".lock")):
             stored = read()
-            stored.setdefault(section, {})[key] = round(score, 4) if score == score else math.inf
+            kept = math.inf if math.isnan(score) else float(f"{score:.5g}")
+            stored.setdefault(section, {})[key] = kept
             path.write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
     return read()[section][key]
 

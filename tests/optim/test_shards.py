@@ -264,7 +264,7 @@ def check_all(rank, size, folder):
         check_drift_is_removed(mesh, shape)
     check_tiles_on_every_kind_of_shard(mesh)
     check_fsdp2_resumes(mesh, f"{folder}/adam{size}", orthogonal_adam)
-    check_fsdp2_resumes(mesh, f"{folder}/muon{size}", partial(geobis.Muon, cell_size=8))
+    check_fsdp2_resumes(mesh, f"{folder}/muon{size}", partial(geobis.Muon, steps=6, cell_size=8))
     distributed.destroy_process_group()
     print("checked", flush=True)
 

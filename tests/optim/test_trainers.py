@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import geobis
+from tests.recipes.test_muon import language_model
 from tests.support import PATTERNS, Network, assert_identical, batch, orthogonality_error
 
 
@@ -103,6 +104,27 @@ def test_hugging_face_trainer(tmp_path, kind, options):
     whole = fit()
     assert_identical(fit(str(tmp_path / "checkpoint-3")), whole)
     assert orthogonality_error(whole.model.layers[0].self_attn.o_proj.weight) < 2e-6
+
+
+def test_the_trainer_builds_muon_for_the_model_that_it_trains(tmp_path):
+    import transformers
+
+    def fit(checkpoint=None):
+        model = language_model("llama")
+        quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True}
+        arguments = transformers.TrainingArguments(tmp_path, max_steps=6, save_steps=3, **quiet)
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(20, (48, 6))]
+        given = {"optimizer_cls_and_kwargs": geobis.Muon.for_trainer(steps=6)}
+        trainer = transformers.Trainer(model, arguments, train_dataset=data, **given)
+        # As TRL adds its adapters, after the caller has let go of the model.
+        model.lm_head = torch.nn.Linear(32, 50)
+        trainer.train(checkpoint)
+        assert trainer.optimizer.state[model.lm_head.weight]["step"] == 6
+        assert "no schedule of its own" in trainer.optimizer.optimizer.summary()
+        return model
+
+    whole = fit()
+    assert_identical(fit(str(tmp_path / "checkpoint-3")), whole)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -31,7 +31,7 @@ MODELS = {
             "c_attn.w": f"{MUON}, split 3",
             "c_fc.w": MUON,
             "wte": "tied Adam, whitened",
-            "wpe": "beside tied",
+            "wpe": "positions",
         },
     ),
     "phi3": (DECODER, {"qkv": rf"{MUON}, split \(32, 16, 16\)", "gate_up": f"{MUON}, split 2"}),
@@ -41,7 +41,7 @@ MODELS = {
     ),
     "gpt_oss": (
         DECODER | EXPERTS,
-        {"_bias": "vector", "gate_up_proj ": f"{MUON} 0", "router.weight": "router"},
+        {"_bias": "vector", "gate_up_proj ": f"{MUON} fresh", "router.weight": "router"},
     ),
 }
 
@@ -59,6 +59,11 @@ def train(model, optimizer, steps):
         (loss := model(tokens, labels=tokens).loss).backward()
         optimizer.step()
     return loss.item()
+
+
+def got_by(optimizer):
+    """Each parameter's group."""
+    return {name: group for group in optimizer.param_groups for name in group["param_names"]}
 
 
 def assert_got(optimizer, expected):
@@ -80,7 +85,8 @@ def test_a_transformer_is_sorted_left_as_it_was_and_trained(kind):
     optimizer = geobis.Muon(model)
     assert_identical([model, torch.get_rng_state()], [before, randomness])
     assert_got(optimizer, MODELS[kind][1])
-    assert len(optimizer.summary().splitlines()) == 1 + len(list(model.parameters()))
+    counts = re.findall(r"^\S+ +(\d+) ", optimizer.summary(), re.MULTILINE)
+    assert sum(map(int, counts)) == len(list(model.parameters()))
     assert train(model, optimizer, 25) < 0.8
 
 
@@ -94,6 +100,9 @@ def test_a_matrix_grows_to_entries_of_one_over_the_root_of_its_inputs():
         model = language_model(kind)
         optimizer, weight = geobis.Muon(model, 0.2), model.get_parameter(name)
         weight.grad = torch.randn_like(weight.detach().zero_())
+        (group,) = (g for g in optimizer.param_groups if name in g["param_names"])
+        # So large an eps holds the gain still.
+        group["eps"] = 1e20
         for _ in range(7):
             optimizer.step()
         assert weight.detach().square().mean().item() == pytest.approx(1 / inputs, rel=1e-4)
@@ -118,7 +127,7 @@ def test_pytorchs_own_layers():
         "depthwise.w": "thin AdamW",
         "in_proj_w": f"{MUON}, split 3",
         "memory.w": MUON,
-        "original1": "unknown AdamW",
+        "original1": MUON,
         "odd.w": "unknown AdamW",
         "frozen": "none while frozen",
         "last.w": HEAD,
@@ -141,25 +150,67 @@ def test_a_body_with_no_head_keeps_its_last_matrix_hidden():
 def test_rates_follow_the_steps_the_batch_the_width_and_the_users_own():
     model = language_model("llama")
     usual = torch.tensor(rates(geobis.Muon(model, steps=300)))
-    assert usual[0] == 0.06
-    assert rates(geobis.Muon(model, steps=3000)) == pytest.approx(usual * 10**-0.35)
+    assert usual[0] == 0.048
+    assert rates(geobis.Muon(model, steps=3000)) == pytest.approx(usual * 10**-0.4)
     assert rates(geobis.Muon(model, steps=1)) == rates(geobis.Muon(model, steps=150))
     large = geobis.Muon(model, steps=300, batch_tokens=20480)
     assert rates(large) == pytest.approx(usual * 10**0.15)
-    assert rates(geobis.Muon(model, 0.012)) == pytest.approx(usual / 5)
+    assert rates(geobis.Muon(model, 0.012)) == pytest.approx(usual / 4)
     assert set(rates(geobis.Muon(model, 0.01, euclidean_lr=1e-4))) == {0.01, 1e-4}
     wide = nn.Sequential(*(nn.Linear(512, 512, False) for _ in "12"), nn.Linear(512, 20, False))
-    assert rates(geobis.Muon(wide, steps=300)) == pytest.approx([0.06 * 4**-0.35, 0.016 / 2])
-    assert rates(geobis.Muon(language_model("gpt2"), steps=300))[0] == pytest.approx(0.036)
+    assert rates(geobis.Muon(wide, steps=300)) == pytest.approx([0.048 * 4**-0.35, 0.024 / 2])
+    assert rates(geobis.Muon(language_model("gpt2"), steps=300))[0] == pytest.approx(0.048 * 0.6)
     momenta = [geobis.Muon(model, steps=steps).defaults["momentum"] for steps in (300, 10**6)]
-    assert momenta == [0.93, 0.96]
+    assert momenta == [0.9, 0.95]
 
 
 def test_the_head_can_keep_adamw_or_take_the_users_betas():
     model = language_model("llama")
     assert_got(geobis.Muon(model, whiten_head=False), {"lm_head": "head AdamW"})
     optimizer = geobis.Muon(model, betas=(0.5, 0.9))
-    assert {group["betas"] for group in optimizer.param_groups} == {(0.5, 0.9)}
+    free = (group for group in optimizer.param_groups if group["manifold"] == "euclidean")
+    assert {group["betas"] for group in free} == {(0.5, 0.9)}
+
+
+def test_a_logger_that_reads_the_first_beta_finds_the_momentum():
+    hidden = geobis.Muon(language_model("llama"), momentum=0.7).param_groups[0]
+    assert hidden["betas"][0] == hidden["momentum"] == 0.7
+
+
+def test_groups_have_pytorchs_names_and_more_may_be_added_with_names_or_without():
+    optimizer = geobis.Muon(model := language_model("llama"), steps=10)
+    stored = optimizer.state_dict()["param_groups"]
+    assert {name for group in stored for name in group["param_names"]} == set(model.state_dict())
+    named, unnamed = nn.Linear(2, 2), nn.Linear(2, 2)
+    optimizer.add_param_group({"params": named.named_parameters("new"), "manifold": "euclidean"})
+    optimizer.add_param_group({"params": unnamed.parameters(), "manifold": "euclidean"})
+    assert optimizer.param_groups[-2]["param_names"] == ["new.weight", "new.bias"]
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        optimizer.add_param_group({"params": [named.bias], "manifold": "euclidean"})
+    # They follow the schedule too: the second of ten steps is the first of nine that fall.
+    for factor in (1, 1, 8 / 9):
+        before, named.bias.grad = named.bias.detach().clone(), torch.ones(2)
+        optimizer.step()
+        assert (before - named.bias).tolist() == pytest.approx([3e-3 * factor] * 2, rel=1e-3)
+
+
+def test_a_network_with_no_normalisation_can_learn_a_large_scale():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(2)), nn.LayerNorm(16))
+    optimizer = geobis.Muon(model, steps=300)
+    for _ in range(300):
+        inputs = torch.randn(32, 16)
+        optimizer.zero_grad()
+        (loss := (model[:2](inputs) - 10 * inputs).square().mean()).backward()
+        optimizer.step()
+    assert loss < 0.01
+
+
+@pytest.mark.parametrize("mark", ["_fsdp_flattened", "ds_id"])
+def test_flattened_weights_are_refused(mark):
+    setattr((model := nn.Linear(32, 32)).weight, mark, True)
+    with pytest.raises(ValueError, match=r"weight: FSDP1 and DeepSpeed.*FSDP2"):
+        geobis.Muon(model)
 
 
 def test_a_trained_model_gets_low_rates_and_still_resumes_to_the_bit():
@@ -181,6 +232,16 @@ def test_a_trained_model_gets_low_rates_and_still_resumes_to_the_bit():
     assert sum(part.numel() for part in held if torch.is_tensor(part)) <= 1.03 * adamw
 
 
+def test_a_state_brings_its_own_groups():
+    model = language_model("gpt2")
+    overrides = {"*.c_attn.weight": {"split": "heads"}, "*.c_fc.weight": {"role": "unknown"}}
+    train(model, optimizer := geobis.Muon(model, overrides=overrides), 3)
+    other = geobis.Muon(resumed := copy.deepcopy(model))
+    other.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    assert train(resumed, other, 3) == train(model, optimizer, 3)
+    assert_identical(resumed, model)
+
+
 @pytest.mark.parametrize("pickled", [False, True])
 def test_a_run_that_was_stored_in_format_4_goes_on_with_no_jump(pickled):
     # This stands for what users have stored. Never regenerate it.
@@ -188,7 +249,7 @@ def test_a_run_that_was_stored_in_format_4_goes_on_with_no_jump(pickled):
     stored = json.loads(text, object_hook=tensors)
     layers = nn.Embedding(12, 16), nn.Flatten(), nn.Linear(32, 16), nn.GELU(), nn.Linear(16, 12)
     (model := nn.Sequential(*layers)).load_state_dict(stored["weights"])
-    optimizer, groups = geobis.Muon(model), stored["optimizer"]["param_groups"]
+    optimizer, groups = geobis.Muon(model, steps=1000), stored["optimizer"]["param_groups"]
     states = list(stored["optimizer"]["state"].values())
     if pickled:
         live = zip(groups, optimizer.param_groups, strict=True)
@@ -208,10 +269,10 @@ def test_a_run_that_was_stored_in_format_4_goes_on_with_no_jump(pickled):
 
 
 def test_wrappers_and_the_meta_device_change_nothing():
-    expected = geobis.Muon(model := language_model("gpt2")).summary()
+    expected = geobis.Muon(model := language_model("phi3")).summary()
     assert geobis.Muon(torch.compile(model)).summary() == expected
     assert pickle.loads(pickle.dumps(geobis.Muon(model))).summary() == expected
-    assert geobis.Muon(model.to("meta")).summary().count(MUON.split()[0]) == 8
+    assert geobis.Muon(model.to("meta")).summary() == expected
 
 
 def test_parameters_keep_their_own_defaults_and_old_pickles_their_class():

@@ -139,11 +139,9 @@ def radius_of(geometry: Geometry, options: Mapping[str, Any]) -> float | None:
                 f"of {fitting}."
             )
     if (size := options.get("grow_to")) is not None and (
-        not _is_positive(size) or gain or radius not in (None, "start")
+        not _is_positive(size) or radius not in (None, "start")
     ):
-        raise ValueError(
-            f"grow_to={size!r} is not valid. Give a positive number, and no radius or gain."
-        )
+        raise ValueError(f"grow_to={size!r} is not valid. Give a positive number, and no radius.")
     if curvature:
         return float(curvature) ** -0.5
     own = gain or radius == "start" or (geometry.flattens and radius is None)

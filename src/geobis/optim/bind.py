@@ -17,7 +17,7 @@ from geobis.kernels.matrices import is_wrapper
 from geobis.optim.binding.checks import Checked, check_tensors, readable_gradient
 from geobis.optim.binding.fingerprints import Fingerprint, fingerprint
 from geobis.optim.binding.groups import Group, about, check_on_manifold, check_statistics, replan
-from geobis.optim.binding.members import Member, State, members_of
+from geobis.optim.binding.members import Member, State, members_of, shares_in
 from geobis.optim.binding.sharding import shard_group
 from geobis.optim.free import FreeProgram, kind_of
 from geobis.optim.guard import Guard, obeys_flag
@@ -42,10 +42,16 @@ def stamp(parameter: Tensor) -> tuple[object, ...]:
 
 
 class BoundGroup:
-    """A group's programs, and its rule, which is built anew when a hyperparameter changes."""
+    """The programs of those of a group's parameters that have one share of its rate.
 
-    def __init__(self, group: Group, programs: Sequence[Any], keys: Sequence[str]) -> None:
+    Its rule is built anew when a hyperparameter changes.
+    """
+
+    def __init__(
+        self, group: Group, share: float, programs: Sequence[Any], keys: Sequence[str]
+    ) -> None:
         self.group, self.programs, self._keys = group, programs, keys
+        self.share = share
         self._settings: list[Any] | None = None
 
     def read(self, kind: type[Rule], capturing: bool) -> None:
@@ -54,6 +60,11 @@ class BoundGroup:
         self.lr = lr if type(lr) is float and 0 <= lr < math.inf else rate_of(self.group, capturing)
         if (settings := list(map(self.group.get, self._keys))) != self._settings:
             self.rule, self._settings = kind(self.group), copy.deepcopy(settings)
+
+    def scaled_lr(self, factor: Any) -> Any:
+        """Its rate under the optimizer's own schedule."""
+        factor = factor * self.share if self.share != 1 else factor
+        return self.lr * factor if isinstance(factor, Tensor) or factor != 1 else self.lr
 
 
 class Binding:
@@ -74,17 +85,18 @@ class Binding:
         self.groups: list[BoundGroup] = []
         tiled: list[tuple[Checked, BoundGroup]] = []
         for group in groups:
-            first = len(self.members)
-            for parameter in group["params"]:
+            by_share: dict[float, list[Checked]] = defaultdict(list)
+            for parameter, share in zip(group["params"], shares_in(group), strict=True):
                 gradient = parameter.grad
                 if gradient is not None and not (gradient.is_sparse and not gradient._nnz()):
                     state, place = states.get(parameter, {}), len(self.members)
                     operands = members[parameter], place, state, group, stamps
                     self.members.append(_checked(*operands, rule.signed))
-            if own := self.members[first:]:
+                    by_share[share].append(self.members[-1])
+            for share, own in by_share.items():
                 others = [each for each in own if not _has_tiles(each)]
                 programs = list(_programs(others, states, group, rule)) if others else []
-                self.groups.append(bound := BoundGroup(group, programs, hyperparameters))
+                self.groups.append(bound := BoundGroup(group, share, programs, hyperparameters))
                 tiled += [(each, bound) for each in own if _has_tiles(each)]
         self.tiled = TiledProgram(tiled, states) if tiled else None
         self.guard = Guard(self.members)

@@ -72,13 +72,15 @@ class Replays:
             # Made during a capture, it would be zeroed by each replay.
             self._taken = healthy.new_zeros((), dtype=torch.float64)
 
-    def settle(self, states: Mapping[Tensor, State]) -> None:
-        """Add the replays to the step counts that the host keeps."""
+    def settle(self, states: Mapping[Tensor, State]) -> int:
+        """Add the replays to the step counts that the host keeps, and say how many there were."""
+        before = self._counted
         if self._captured and self._taken is not None:
-            before, self._counted = self._counted, int(self._taken)
+            self._counted = int(self._taken)
             for parameter in self._captured:
                 if isinstance(states[parameter].get("step"), int):
                     states[parameter]["step"] += self._counted - before
+        return self._counted - before
 
     def cool(self) -> None:
         """Some state is gone, so the next step cannot be captured."""

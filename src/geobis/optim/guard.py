@@ -59,7 +59,7 @@ class Guard:
             listed = peaks.tolist()
             # A sum keeps a NaN, which a maximum may lose.
             if not sum(listed) < LARGEST_GRADIENT and (culprits := self._culprits(listed)):
-                _warn(culprits)
+                warn_of_skip(culprits)
                 return None
             return Clearance(max(listed), None)
         # The host never hears of a replay, so a bad one is skipped without a warning.
@@ -68,17 +68,16 @@ class Guard:
         healthy = (peaks < LARGEST_GRADIENT).all()
         return Clearance(LARGEST_GRADIENT, healthy, elapsed, found_inf=(~healthy).float())
 
-    def settle(self, states: Mapping[Tensor, dict[str, Any]]) -> None:
-        """Learn whether the device skipped the last step, and if so take back its step counts."""
+    def settle(self, states: Mapping[Tensor, dict[str, Any]]) -> list[str]:
+        """If the device skipped the last step, take back its step counts, and name the culprits."""
         if self._pending is None:
-            return
+            return []
         peaks, self._pending = self._pending.read(), None
         if culprits := self._culprits(peaks):
             for member in self._members:
                 if member.passes:
                     states[member.parameter]["step"] -= 1
-            # Last, since the user may have made this warning an error.
-            _warn(culprits)
+        return culprits
 
     def _peaks(self, gradients: Sequence[Any]) -> Tensor:
         """The largest magnitude in each gradient, on any process, in the order of the runs."""
@@ -112,7 +111,7 @@ class Guard:
         return [self._members[place].name for place in sorted(bad)]
 
 
-def _warn(names: list[str]) -> None:
+def warn_of_skip(names: list[str]) -> None:
     more = f" and {len(names) - 8} more" if len(names) > 8 else ""
     warnings.warn(
         f"geobis skipped a step: the gradient of {', '.join(names[:8])}{more} is NaN, infinite or "

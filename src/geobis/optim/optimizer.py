@@ -10,6 +10,7 @@ from geobis.kernels import is_accelerated
 from geobis.kernels.matrices import is_wrapper
 from geobis.kernels.precision import stepping
 from geobis.kernels.transfers import is_capturing
+from geobis.optim import annealing
 from geobis.optim.bind import Binding, Stamps, stamp
 from geobis.optim.binding.checks import check_state
 from geobis.optim.binding.fingerprints import fingerprint
@@ -25,6 +26,7 @@ from geobis.optim.binding.options import (
     plain,
 )
 from geobis.optim.capture import Replays
+from geobis.optim.guard import warn_of_skip
 from geobis.optim.rule import Rule, rate_of
 from geobis.optim.stored.checkpoints import checked
 from geobis.optim.stored.formats import (
@@ -51,6 +53,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         settings = {**defaults, **DEFAULTS, **options}
         super().__init__(params, {key: plain(value) for key, value in settings.items()})
         check_keywords_fit(options, self.param_groups)
+        self._annealing = annealing.Annealing(self.param_groups)
 
     def _forget(self) -> None:
         """Drop what is derived from the groups. It is never saved, and is rebuilt on demand."""
@@ -64,8 +67,15 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         manifold = param_group.get("manifold", self.defaults["manifold"])
         check_group_keys(param_group, ["params", *self.defaults], manifold)
         # A copy, so that the caller's group is not filled with this optimizer's defaults.
-        super().add_param_group(dict(param_group))
-        group = self.param_groups.pop()
+        group = dict(param_group)
+        # The base class refuses to mix groups that have names with groups that have none.
+        groups, self.param_groups = self.param_groups, []
+        try:
+            super().add_param_group(group)
+        finally:
+            self.param_groups = groups
+        if not set(group["params"]).isdisjoint(p for each in groups for p in each["params"]):
+            raise ValueError("some parameters appear in more than one parameter group")
         group.update({key: plain(group[key]) for key in self.defaults}, **optional_options(group))
         group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
         rate, usual = rate_of(group), self.defaults["lr"]
@@ -112,6 +122,9 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             if capturing:
                 elapsed = self._replays.begin_capture(binding.members, groups, self._rule.signed)
                 self._replays.kept.append(binding)
+            factor = self._annealing.factor(groups, elapsed)
+            for group in binding.groups:
+                group.lr = group.scaled_lr(factor)
             if clearance := binding.guard.inspect(gradients, elapsed):
                 if clearance.healthy is not None and not self._replays.counts_on_device:
                     clearance = clearance._replace(rehearses=True)
@@ -122,6 +135,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 if binding.tiled is not None:
                     binding.tiled.run(states, gradients, clearance)
                 binding.note_step(groups, states)
+                if not capturing and any(group.lr for group in binding.groups):
+                    annealing.advance(groups, 1)
                 if self._replays.counts_on_device or clearance.healthy is not None:
                     self._replays.count(binding.members, clearance)
         return loss
@@ -142,9 +157,11 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def _settle(self) -> None:
         """Bring the step counts up to what the device has really done."""
-        self._replays.settle(self.state)
-        if self._binding is not None:
-            self._binding.guard.settle(self.state)
+        annealing.advance(self.param_groups, self._replays.settle(self.state))
+        if self._binding is not None and (culprits := self._binding.guard.settle(self.state)):
+            annealing.advance(self.param_groups, -1)
+            # Last, since the user may have made this warning an error.
+            warn_of_skip(culprits)
 
     def reset(self, parameter: Tensor, rows: Any = None) -> None:
         """Forget the moments of a weight that you have drawn anew, or of some of its rows.
@@ -238,3 +255,4 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 group["parameter_shapes"] = None
                 replan(group, position, self._rule.signed)
         self._forget()
+        self._annealing = annealing.Annealing(self.param_groups)

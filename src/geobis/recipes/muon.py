@@ -1,21 +1,25 @@
 """Muon, for parameters that the user has grouped or for a whole model."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from traceback import walk_stack
 from typing import Any, Unpack
 
+import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
-from geobis.optim.binding.members import names_in
-from geobis.optim.binding.options import Options, check_integer, check_number, is_on, switched_on
+from geobis.geometry.layout import is_sharded
+from geobis.kernels.transfers import is_capturing
+from geobis.optim import annealing
+from geobis.optim.binding.options import Options, check_number, is_on, switched_on
 from geobis.optim.optimizer import ManifoldOptimizer
 from geobis.optim.rules.muon import MuonRule
-from geobis.recipes import rates
-from geobis.recipes.patterns import names_of
-from geobis.recipes.roles import Role, roles_of
-from geobis.recipes.starts import looks_trained
+from geobis.recipes.automatic import rates
+from geobis.recipes.automatic.overrides import Overrides
+from geobis.recipes.automatic.recipe import Recipe
+from geobis.recipes.automatic.summary import summary_of
 
 FOR_PARAMETERS: dict[str, Any] = {"lr": 0.04, "momentum": 0.95, "betas": (0.9, 0.999)}
 _VIEWS = ("manifold", "shape", "split", "dim", "radius", "grow_to", "side", "gain")
@@ -70,6 +74,11 @@ class Muon(ManifoldOptimizer):
 
     _rule = MuonRule
     _kind = "Muon"
+    #: For a model: what sets each layer's rate at the first step.
+    _recipe: Recipe | None = None
+    #: What this program asks for, which counts for more than a state that it loads.
+    _steps: int | None = None
+    _schedules = True
 
     def __init__(
         self,
@@ -79,8 +88,10 @@ class Muon(ManifoldOptimizer):
         nesterov: bool = True,
         *,
         steps: int | None = None,
+        schedule: bool = True,
         batch_tokens: int | None = None,
         pretrained: bool | None = None,
+        overrides: Overrides | None = None,
         whiten_head: bool = True,
         euclidean_lr: float | None = None,
         betas: tuple[float, float] | None = None,
@@ -97,27 +108,45 @@ class Muon(ManifoldOptimizer):
                     f"{refused[0]} does not fit Muon(model), which chooses each weight's own. "
                     "Leave it out, or give Muon the groups of geobis.param_groups(model, ...)."
                 )
-            roles = roles_of(params)
-            if lr is not None and pretrained is None:
-                # A rate that is given needs no look at the weights.
-                pretrained = False
-            run = _run(roles, steps, batch_tokens, pretrained)
-            usual = {"lr": run.share() * rates.hidden_rate(roles), "momentum": run.momentum()}
-            usual["betas"] = rates.BETAS
-            check_number("lr", rate := usual["lr"] if lr is None else lr)
-            params = _groups(params, roles, float(rate), euclidean_lr)
-            if is_on({"whiten_head": whiten_head}, "whiten_head"):
-                _whiten_heads(params, own_betas=betas is None)
-        elif (steps, batch_tokens, pretrained, whiten_head) != (None, None, None, True):
+            check_number("lr", 0 if lr is None else lr)
+            given_rates = None if lr is None else float(lr), euclidean_lr
+            recipe = Recipe(params, steps, batch_tokens, pretrained, overrides or {}, *given_rates)
+            params, rate = recipe.groups(params)
+            usual = {"lr": rate, "momentum": recipe.run.momentum(), "betas": rates.BETAS}
+            self._recipe = recipe
+            self._steps = None if steps is None else int(steps)
+            self._schedules = is_on({"schedule": schedule}, "schedule")
+            whitens = is_on({"whiten_head": whiten_head}, "whiten_head")
+            for group in params:
+                group["total_steps"] = self._steps if self._schedules else None
+                group["steps_taken"] = 0
+                if betas is None and group["role"] in rates.QUICK_ROLES:
+                    group["betas"] = rates.QUICK_BETAS
+                is_head = group["role"] in ("head", "tied")
+                if whitens and is_head and all(map(_can_be_whitened, group["params"])):
+                    group["whiten"] = True
+        elif (steps, batch_tokens, pretrained, overrides, whiten_head) != (*[None] * 4, True):
             raise ValueError(
-                "steps, batch_tokens, pretrained and whiten_head are for a whole model. Give the "
-                "model itself, as in Muon(model, steps=1000), or leave them out."
+                "steps, batch_tokens, pretrained, overrides and whiten_head are for a whole model. "
+                "Give the model itself, as in Muon(model, steps=1000), or leave them out."
             )
         given = {"lr": lr, "momentum": momentum, "betas": betas}
         defaults = {key: usual[key] if value is None else value for key, value in given.items()}
         defaults |= {"nesterov": nesterov, "euclidean_lr": free_rate, "eps": eps}
         others = {"weight_decay": weight_decay, **switched_on(maximize=maximize)}
         super().__init__(params, defaults | others, options)
+        for group in self.param_groups if self._recipe else ():
+            if group["manifold"] != "euclidean":
+                # Loggers take the first of the betas for the momentum.
+                group["betas"] = group["momentum"], group["betas"][1]
+
+    @classmethod
+    def for_trainer(cls, **options: Any) -> tuple[Callable[[], Any], dict[str, Any]]:
+        """The `optimizer_cls_and_kwargs` of a Hugging Face or TRL trainer.
+
+        The trainer then builds `Muon(model, **options)` itself, once it has added any adapters.
+        """
+        return partial(partial, cls), options
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""
@@ -142,31 +171,49 @@ class Muon(ManifoldOptimizer):
                 "weight. Move the other parameters to a group without it."
             )
 
+    @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, or warn and change nothing if a gradient is NaN or infinite."""
         for group in self.param_groups:
             # Where an optimizer has betas, OneCycleLR and CyclicLR take the first for its momentum.
             if "max_momentum" in group:
                 group["momentum"] = group["betas"][0]
+        waiting = _unjudged(self.param_groups)
+        if waiting and self._recipe and not (is_capturing() or annealing.is_rehearsal(waiting)):
+            self._recipe.judge(waiting)
+            for group in waiting:
+                group["judged"] = True
         return super().step(closure)
 
     def summary(self) -> str:
-        """A table of what each parameter got, with its rate before any schedule."""
-        rows = [("parameter", "shape", "role", "update", "lr"), *self._rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        """A table of what each parameter got, with its rate at the top of the schedule."""
+        groups = [dict(group) for group in self.param_groups]
+        waiting = _unjudged(groups)
+        # Reading a sharded weight takes every process, and only one may be printing.
+        if self._recipe and not any(is_sharded(p) for group in waiting for p in group["params"]):
+            self._recipe.judge(waiting)
+        lines = summary_of(groups)
+        if self._recipe:
+            lines.append(annealing.described(groups))
+        return "\n".join(lines)
 
-    def _rows(self) -> Iterator[tuple[str, ...]]:
-        for position, group in enumerate(self.param_groups):
-            free, split = group["manifold"] == "euclidean", group.get("split")
-            adam = "Adam, whitened" if group.get("whiten") else "AdamW"
-            update = adam if free else f"Muon, {group['manifold']}"
-            update += f", split {split}" if split and not free else ""
-            rate = f"{float(group.get('initial_lr', group['lr'])):.2g}"
-            names, shapes = names_in(group, position), group["parameter_shapes"]
-            for parameter, name, shape in zip(group["params"], names, shapes, strict=True):
-                got = (update, rate) if parameter.requires_grad else ("none while frozen", "")
-                yield name, "×".join(map(str, shape or ())), str(group.get("role", "")), *got
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a state exactly, or raise a `ValueError` and change nothing."""
+        super().load_state_dict(state_dict)
+        for group in self.param_groups:
+            if "steps_taken" in group and group["total_steps"]:
+                steps = self._steps or group["total_steps"]
+                group["total_steps"] = steps if self._schedules else None
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("_recipe", "_steps", "_schedules")}
+        return super().__getstate__() | own
+
+
+def _unjudged(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Those whose layers' rates are still open. One that the user has thinned out keeps its own."""
+    waiting = (group for group in groups if group.get("judged") is False)
+    return [group for group in waiting if len(group["params"]) == len(group["param_names"])]
 
 
 def _is_from_zero(lr: Any) -> bool:
@@ -179,47 +226,5 @@ def _is_from_zero(lr: Any) -> bool:
     return any(lr is caller.defaults.get("lr") for caller in callers)
 
 
-def _run(
-    roles: dict[Tensor, Role], steps: int | None, tokens: int | None, pretrained: bool | None
-) -> rates.Run:
-    check_integer("steps", steps := rates.ASSUMED_STEPS if steps is None else steps, 1)
-    check_integer("batch_tokens", tokens := rates.TUNED_TOKENS if tokens is None else tokens, 1)
-    if pretrained is None:
-        pretrained = looks_trained([p for p, role in roles.items() if role.name == "hidden"])
-    return rates.Run(steps, tokens, is_on({"pretrained": pretrained}, "pretrained"))
-
-
 def _can_be_whitened(parameter: Tensor) -> bool:
     return parameter.ndim == 2 and parameter.is_floating_point() and parameter.numel() > 0
-
-
-def _whiten_heads(groups: list[dict[str, Any]], own_betas: bool) -> None:
-    for group in groups:
-        if group["role"] in ("head", "tied") and all(map(_can_be_whitened, group["params"])):
-            group |= {"whiten": True} | ({"betas": rates.HEAD_BETAS} if own_betas else {})
-
-
-def _groups(
-    model: nn.Module, roles: dict[Tensor, Role], lr: float, euclidean_lr: float | None
-) -> list[dict[str, Any]]:
-    """The constrained groups, and then the free ones. No value of a weight has a say."""
-    names, share = names_of(model), lr / rates.hidden_rate(roles)
-    groups: dict[object, dict[str, Any]] = {}
-    for parameter, role in roles.items():
-        view = {key: value for key, value in (role.view or {}).items() if value is not None}
-        if role.name == "hidden":
-            options = {"manifold": "fixed-norm", "grow_to": role.inputs**-0.5, **view}
-        elif role.name == "orthogonal":
-            options = {"manifold": "orthogonal", **view}
-        else:
-            rate = share * rates.free_rate(role)
-            options = {
-                "manifold": "euclidean",
-                "lr": rate if euclidean_lr is None else euclidean_lr,
-            }
-        # Rates do not decide the groups, so a state fits an optimizer that was given others.
-        kind = role.name, options["manifold"] == "euclidean" or str(options), role.inputs
-        group = groups.setdefault(kind, {"params": [], "names": [], "role": role.name, **options})
-        group["params"].append(parameter)
-        group["names"].append(names[parameter][0])
-    return sorted(groups.values(), key=lambda group: group["manifold"] == "euclidean")

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -42,9 +41,15 @@ def match(
     names: Names, patterns: Mapping[str, Patterns], exclude: str | Iterable[str]
 ) -> dict[Tensor, tuple[str, dict[str, Any]]]:
     """The manifold and the options of each parameter that a pattern matches."""
-    find = partial(_find, names, {name: p for p, known in names.items() for name in known})
+    named = {name: p for p, known in names.items() for name in known}
+
+    def matches(pattern: str, keyword: str) -> list[Tensor]:
+        # A model may list thousands of plain names, each of which would be a pass over all.
+        is_name = pattern in named and not set(pattern) & set("*?[")
+        return [named[pattern]] if is_name else find(names, pattern, keyword)
+
     excluded = {
-        p for pattern in _with_options(exclude, "exclude") for p in find(pattern, "exclude")
+        p for pattern in _with_options(exclude, "exclude") for p in matches(pattern, "exclude")
     }
     chosen: dict[Tensor, tuple[str, dict[str, Any]]] = {}
     for keyword, listed in patterns.items():
@@ -55,7 +60,7 @@ def match(
                 f"one of {list(MANIFOLDS)}, and give options as {{pattern: {{option: value}}}}."
             )
         for pattern, options in _with_options(listed, manifold).items():
-            for parameter in find(pattern, manifold):
+            for parameter in matches(pattern, manifold):
                 if manifold != "euclidean" and parameter in excluded:
                     continue
                 earlier, merged = chosen.setdefault(parameter, (manifold, {}))
@@ -88,9 +93,8 @@ def _with_options(listed: Any, keyword: str) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _find(names: Names, named: Mapping[str, Tensor], pattern: str, keyword: str) -> list[Tensor]:
-    if pattern in named and not set(pattern) & set("*?["):
-        return [named[pattern]]
+def find(names: Names, pattern: str, keyword: str) -> list[Tensor]:
+    """The parameters that a pattern matches. If there is none, the error names the keyword."""
     found = [p for p, known in names.items() if any(fnmatchcase(name, pattern) for name in known)]
     if not found:
         known = [aliases[0] for aliases in names.values()]

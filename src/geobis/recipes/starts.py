@@ -14,8 +14,6 @@ from geobis.kernels.rotations import identity_like
 # Independent entries of deviation σ give a largest singular value near σ(√m + √n). Training leaves
 # a few directions that stand out from that.
 FRESH_EDGE = 1.2
-# The most matrices of a model that are asked whether it is trained.
-SAMPLED = 9
 
 
 @torch.no_grad()
@@ -68,21 +66,6 @@ def _loss(
             "pretrained weight and only rotate it, use isospectral"
         )
     return None
-
-
-@torch.no_grad()
-def looks_trained(weights: list[Tensor]) -> bool:
-    """Whether most of a few of these matrices have a direction that stands out."""
-    verdicts = []
-    for weight in weights[:: len(weights) // SAMPLED + 1]:
-        if weight.is_meta:
-            return False
-        # Of a stack of experts, all the rows together.
-        columns = weight.shape[-1] if weight.ndim == 3 else weight.numel() // len(weight)
-        matrix = Layout(1, weight.numel() // columns, columns).read(weight)
-        if matrix.any() and matrix.isfinite().all():
-            verdicts.append(bool(_stands_out(matrix)))
-    return 2 * sum(verdicts) > len(verdicts)
 
 
 def _stands_out(matrices: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor
 from geobis.optim.binding.members import State
 from geobis.optim.binding.options import DEFAULTS, OPTIONAL
 
-_WATCHED = (*DEFAULTS, *OPTIONAL, "whiten", "plans", "names", "param_names")
+_WATCHED = (*DEFAULTS, *OPTIONAL, "whiten", "lr_shares", "plans", "names", "param_names")
 _NO_WRAPPER, _STRIDED = Tensor.__torch_dispatch__, torch.strided
 
 

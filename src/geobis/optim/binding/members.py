@@ -122,6 +122,12 @@ def names_in(group: Mapping[str, Any], position: int) -> list[str]:
     return [f"parameter {index} of group {position}" for index in range(len(group["params"]))]
 
 
+def shares_in(group: Mapping[str, Any]) -> Sequence[float]:
+    """What the group's rate is multiplied by for each parameter."""
+    shares = group.get("lr_shares", ())
+    return shares if len(shares) == len(group["params"]) else [1.0] * len(group["params"])
+
+
 def members_of(groups: Sequence[Mapping[str, Any]], rule: Any = None) -> dict[Tensor, Member]:
     """Every parameter of these groups, as their plans and a kind of rule describe it."""
     members: dict[Tensor, Member] = {}

@@ -16,6 +16,7 @@ FORMAT_VERSION = 5
 _UNTILED = ("whitener", "shard_whitener")
 # A distributed checkpoint is loaded into the live state, and leaves there what it does not have.
 _TILED = ("whiteners", "head_whiteners", "row_rms")
+_OF_A_RECIPE = ("built_lr", "lr_shares", "trained", "judged", "total_steps", "steps_taken")
 
 
 def check_version(saved: Any) -> None:
@@ -87,6 +88,8 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
             result["state"] = _without_whiteners(result.get("state"), group.get("params", ()))
             on_a_sphere = group.get("manifold") in ("fixed-norm", "sphere")
             group["plans"] = None if on_a_sphere else group["plans"]
+            for key in _OF_A_RECIPE:
+                group.pop(key, None)
         group["format_version"] = FORMAT_VERSION
     return result
 
@@ -104,37 +107,45 @@ def _without_whiteners(states: Any, keys: Sequence[Any]) -> Any:
 def grouped_as_saved(
     groups: list[dict[str, Any]], saved: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
-    """The live groups, arranged as they were saved if a grouped convolution was then one matrix.
+    """The live groups, arranged as they were saved where geobis chose them and would now differ.
 
-    Up to version 2, `param_groups` took it so. The stored weights and moments fit only that view,
-    so such a run goes on with it, through all its later checkpoints.
+    The stored weights and moments fit only that arrangement, so such a run goes on with it,
+    through all its later checkpoints. `Muon(model)` chooses all its groups. Up to version 2,
+    `param_groups` took a grouped convolution for one matrix.
     """
     live = {
         name: (parameter, group)
         for group in groups
-        for name, parameter in zip(group.get("names", ()), group["params"], strict=False)
+        for name, parameter in zip(_names(group), group["params"], strict=False)
     }
-    names = [name for group in saved for name in group.get("names", ())]
+    names = [name for group in saved for name in _names(group)]
     if sorted(names) != sorted(live):
         return groups
-    regrouped, joined = [], []
+    regrouped, joined, chosen = [], [], False
     for stored in saved:
-        if not (found := [live[name] for name in stored.get("names", ())]):
+        if not (found := [live[name] for name in _names(stored)]):
             return groups
+        parameters, group = [parameter for parameter, _ in found], found[0][1]
+        if "role" in stored and "role" in group:
+            chosen = True
+            regrouped.append({**stored, "params": parameters, "optimizer": group["optimizer"]})
+            continue
         shape = plain(stored.get("shape"))
-        for name, (parameter, group) in zip(stored["names"], found, strict=True):
+        for name, (parameter, group) in zip(_names(stored), found, strict=True):
             apart = len(group["shape"] or ()) == 3 and group["shape"][-1] == -1
             if apart and shape == (len(parameter), -1):
                 joined.append(name)
-        parameters = [parameter for parameter, _ in found]
-        regrouped.append(
-            {**found[0][1], "params": parameters, "names": stored["names"], "shape": shape}
+        view = {"params": parameters, "names": _names(stored), "shape": shape}
+        regrouped.append(found[0][1] | view)
+    if joined:
+        warnings.warn(
+            f"This state takes the grouped convolution {', '.join(joined)} for one matrix, and "
+            "the run goes on that way. To constrain each group, build a new optimizer and load no "
+            "state.",
+            stacklevel=1,
         )
-    if not joined:
-        return groups
-    warnings.warn(
-        f"This state takes the grouped convolution {', '.join(joined)} for one matrix, and the run "
-        "goes on that way. To constrain each group, build a new optimizer and load no state.",
-        stacklevel=1,
-    )
-    return regrouped
+    return regrouped if joined or chosen else groups
+
+
+def _names(group: Mapping[str, Any]) -> Sequence[str]:
+    return group.get("names") or group.get("param_names") or ()

@@ -98,9 +98,11 @@ def _kind(part: Part, options: Mapping[str, Any]) -> object:
 
 def _settings(group: Any) -> object:
     """What groups must agree in. A rate that is a tensor may change unseen in a CUDA graph."""
-    if isinstance(group.group["lr"], Tensor) or group.group.get("gain"):
+    if isinstance(lr := group.group["lr"], Tensor):
         return id(group)
-    return group.lr, group.rule.decay, group.rule.nesterov, group.rule.maximize
+    rule, adam = group.rule, group.rule.adam
+    gain = group.group.get("gain") and (adam.decay, adam.second_decay, adam.eps)
+    return lr * group.share, rule.decay, rule.nesterov, rule.maximize, gain
 
 
 def _bounded(parts: Sequence[Part]) -> Iterator[Sequence[Part]]:

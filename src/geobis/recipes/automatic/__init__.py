@@ -1,0 +1,1 @@
+"""What `Muon(model)` chooses for each parameter: a role, a split and a rate."""

@@ -1,0 +1,85 @@
+"""Finding a model's output layers."""
+
+import re
+from collections import Counter
+
+from torch import Tensor, nn
+
+from geobis.recipes.automatic.structure import MOST_COLOURS, Layer, Structure, numberless, parent_of
+
+_NAMES = re.compile(r"(^|\.)(lm_head|head|classifier|score|output_layer|qa_outputs)$")
+_SIZES = ("num_labels", "num_classes", "vocab_size")
+# The most matrices that a fused layer is taken to join.
+MOST_PARTS = 6
+
+
+def output_weights(structure: Structure) -> set[Tensor]:
+    """Those that the model declares, and those of the layers whose outputs nothing else reads."""
+    asked = (getattr(each, "get_output_embeddings", None) for each in structure.modules.values())
+    declared = [ask() for ask in asked if ask is not None]
+    layers = structure.layers
+    found = {each.weight for each in layers if structure.modules[each.path] in declared}
+    kinds = Counter(map(_kind, layers))
+    read = Counter(_widths_read(structure))
+    tables = {each.num_embeddings for each in _of_type(structure, nn.Embedding)}
+    last = _last_in_order(structure)
+    for layer in layers:
+        # A layer that each block has is not the last, and nor is a part of an attention.
+        repeated = kinds[_kind(layer)] > 1 and layer != last
+        if repeated or _is_in_attention(structure, layer):
+            continue
+        others = read - Counter([layer.inputs])
+        fits = layer.outputs in tables or _has_declared_size(structure, layer)
+        unread = layer.outputs not in others and (fits or not _may_be_reshaped(layer, others))
+        if unread or layer == last or _NAMES.search(layer.path):
+            found.add(layer.weight)
+    return found
+
+
+def _kind(layer: Layer) -> object:
+    return numberless(f"{layer.path}."), layer.inputs, layer.outputs
+
+
+def _of_type(structure: Structure, kind: type) -> list:
+    return [module for module in structure.modules.values() if isinstance(module, kind)]
+
+
+def _widths_read(structure: Structure) -> list[int]:
+    """What the layers take in, and the lengths of other rows, such as a norm's scales."""
+    paths = {layer.path for layer in structure.layers}
+    widths = [layer.inputs for layer in structure.layers if not layer.reads_image]
+    for held in structure.held:
+        if held.path not in paths and "bias" not in held.attribute and held.parameter.ndim < 3:
+            widths += held.parameter.shape[-1:]
+    return widths
+
+
+def _may_be_reshaped(layer: Layer, widths: Counter[int]) -> bool:
+    """Whether some layer reads a part of its outputs, or all the places of its feature maps."""
+    if any(layer.outputs / parts in widths for parts in range(2, MOST_PARTS + 1)):
+        return True
+    return (
+        layer.convolves
+        and layer.outputs > MOST_COLOURS
+        and any(not width % layer.outputs for width in widths)
+    )
+
+
+def _has_declared_size(structure: Structure, layer: Layer) -> bool:
+    return any(structure.declared(layer.path, size) == layer.outputs for size in _SIZES)
+
+
+def _is_in_attention(structure: Structure, layer: Layer) -> bool:
+    parent = parent_of(layer.path)
+    words = f"{parent.rpartition('.')[2]} {type(structure.modules[parent]).__name__}"
+    return bool(parent) and re.search("attention|attn", words.lower()) is not None
+
+
+def _last_in_order(structure: Structure) -> Layer | None:
+    """Only `nn.Sequential` runs its modules in the order of their definition."""
+    if not structure.layers:
+        return None
+    last = structure.layers[-1]
+    holders = map(structure.modules.__getitem__, structure.enclosing(last.path)[1:])
+    ordered = all(isinstance(each, nn.Sequential) for each in holders)
+    return last if ordered and structure.held[-1].path == last.path else None

@@ -1,0 +1,132 @@
+"""A model's groups, and the rate of each parameter in them.
+
+The groups depend on no weight's value, so a stored state or a scheduler always fits them. A layer
+that needs another rate than its group's gets that as a share of it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import median_low
+from typing import Any
+
+from torch import Tensor, nn
+
+from geobis.optim.annealing import peak_of
+from geobis.optim.binding.groups import Group
+from geobis.optim.binding.options import check_integer, is_on
+from geobis.recipes.automatic import rates
+from geobis.recipes.automatic.evidence import Subject, verdicts_on
+from geobis.recipes.automatic.overrides import Overrides, corrected, corrections_of
+from geobis.recipes.automatic.roles import Role, roles_of
+from geobis.recipes.automatic.structure import Structure
+from geobis.recipes.patterns import names_of
+
+# Shares are powers of this, so that few steps of their own are launched.
+SHARE_RATIO = 2**0.5
+
+
+class Recipe:
+    """It holds names and no tensor, since a stack may swap the parameters when it shards them."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        steps: int | None,
+        tokens: int | None,
+        pretrained: bool | None,
+        overrides: Overrides,
+        lr: float | None,
+        euclidean_lr: float | None,
+    ) -> None:
+        check_integer("steps", steps := rates.ASSUMED_STEPS if steps is None else steps, 1)
+        check_integer("batch_tokens", tokens := rates.TUNED_TOKENS if tokens is None else tokens, 1)
+        is_on({"pretrained": pretrained}, "pretrained")
+        structure, names = Structure(model), names_of(model)
+        roles, corrections = roles_of(structure), corrections_of(overrides, names)
+        quantised = {each.path for each in structure.held if each.parameter not in roles}
+        self.lr = lr
+        self.roles: dict[str, Role] = {}
+        self._subjects: dict[str, Subject] = {}
+        #: The rates that the user gave.
+        self._given: dict[str, float] = {}
+        for held in structure.held:
+            name, given = names[held.parameter][0], corrections.get(held.parameter, {})
+            if held.parameter not in roles or name in self.roles:
+                continue
+            role = roles[held.parameter] = corrected(roles[held.parameter], given, held, structure)
+            self.roles[name] = role
+            said = given.get("pretrained", True if held.path in quantised else pretrained)
+            self._subjects[name] = Subject(held.name, role.name == "vector", said)
+            rate = given.get("lr", None if role.name in rates.CONSTRAINED else euclidean_lr)
+            if rate is not None:
+                self._given[name] = float(rate)
+        self._apart = {names[each][0] for each, given in corrections.items() if "lr" in given}
+        trainable = [pair for pair in roles.items() if pair[0].requires_grad]
+        self.run = rates.Run.of(steps, tokens, trainable or roles.items())
+
+    def groups(self, model: nn.Module) -> tuple[list[Group], float]:
+        """The constrained groups and then the free ones, and the hidden matrices' usual rate."""
+        named = {aliases[0]: parameter for parameter, aliases in names_of(model).items()}
+        groups: dict[object, Group] = {}
+        for name, role in self.roles.items():
+            options = _options(role)
+            apart = self._given[name] if name in self._apart else None
+            kind = role.name, str(options), role.inputs, apart
+            group = groups.setdefault(kind, {"params": [], "param_names": [], **options})
+            group["params"].append(named[name])
+            group["param_names"].append(name)
+        ordered = sorted(groups.values(), key=lambda group: group["manifold"] == "euclidean")
+        wanted, usual = self._rates(ordered, self.lr)
+        for group in ordered:
+            group["lr"] = group["built_lr"] = _typical(group["params"], wanted)
+            group["lr_shares"] = _shares(group, wanted, group["lr"])
+            group["judged"] = False
+        return ordered, usual
+
+    def judge(self, groups: Sequence[Group]) -> None:
+        """Give each parameter the share of its group's rate that its weights now call for."""
+        peaks = {peak_of(group) if "initial_lr" in group else 0 for group in groups}
+        # OneCycleLR and CyclicLR put one rate in place of all. It is taken for `lr`.
+        levelled = len(peaks) == 1 < len({group["built_lr"] for group in groups})
+        peak = peaks.pop() if levelled else None
+        wanted, _ = self._rates(groups, peak or self.lr)
+        for group in groups:
+            group["lr_shares"] = _shares(group, wanted, peak or group["built_lr"])
+
+    def _rates(
+        self, groups: Sequence[Group], lr: float | None
+    ) -> tuple[dict[Tensor, float], float]:
+        """Each parameter's rate, and the hidden matrices' usual one. Notes which are trained."""
+        names = {p: n for g in groups for p, n in zip(g["params"], g["param_names"], strict=True)}
+        verdicts = verdicts_on({each: self._subjects[name] for each, name in names.items()})
+        for group in groups:
+            group["trained"] = tuple(round(verdicts[each].trained, 2) for each in group["params"])
+        roles = {each: self.roles[name] for each, name in names.items()}
+        wanted = {each: self.run.rate(role, *verdicts[each]) for each, role in roles.items()}
+        hidden = [each for each, role in roles.items() if role.name in rates.CONSTRAINED]
+        usual = _typical(hidden, wanted) if hidden else self.run.rate(Role("hidden", 1), 0, 0)
+        if lr is not None:
+            wanted, usual = {each: lr * (rate / usual) for each, rate in wanted.items()}, lr
+        given = {each: self._given[name] for each, name in names.items() if name in self._given}
+        return wanted | given, usual
+
+
+def _options(role: Role) -> dict[str, Any]:
+    view = {key: value for key, value in (role.view or {}).items() if value is not None}
+    if role.name == "hidden":
+        scale = {"grow_to": role.inputs**-0.5, "gain": True}
+        return {"role": role.name, "manifold": "fixed-norm", **scale, **view}
+    if role.name == "orthogonal":
+        return {"role": role.name, "manifold": "orthogonal", **view}
+    return {"role": role.name, "manifold": "euclidean"}
+
+
+def _typical(parameters: Sequence[Tensor], wanted: Mapping[Tensor, float]) -> float:
+    """Frozen weights have no say, unless all are frozen."""
+    speaking = [each for each in parameters if each.requires_grad] or parameters
+    return median_low(wanted[each] for each in speaking)
+
+
+def _shares(group: Group, wanted: Mapping[Tensor, float], lr: float) -> tuple[float, ...]:
+    ratios = (wanted[each] / lr if lr and wanted[each] else 1 for each in group["params"])
+    return tuple(SHARE_RATIO ** round(math.log(ratio, SHARE_RATIO)) for ratio in ratios)
