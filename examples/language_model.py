@@ -56,13 +56,6 @@ def windows_of(text: bytes) -> Tensor:
     return torch.frombuffer(bytearray(text), dtype=torch.uint8).long().unfold(0, CONTEXT + 1, 1)
 
 
-def schedule(optimizer: torch.optim.Optimizer, steps: int) -> torch.optim.lr_scheduler.LambdaLR:
-    """Warm up for a tenth of the steps, then fall in a straight line to zero."""
-    return torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: min(10 * (step + 1) / steps, (steps - step) / (0.9 * steps))
-    )
-
-
 def main(text: bytes | None = None, steps: int = 300, width: int = 192) -> dict[str, float]:
     torch.manual_seed(0)
     text = text or "".join(pydoc_data.topics.topics.values()).encode()
@@ -71,14 +64,12 @@ def main(text: bytes | None = None, steps: int = 300, width: int = 192) -> dict[
 
     model = Transformer(width)
     optimizer = geobis.Muon(model, steps=steps)
-    scheduler = schedule(optimizer, steps)
 
     before = model(held_out).item()
     for _ in range(steps):
         optimizer.zero_grad()
         model(training[torch.randint(len(training), (BATCH,))]).backward()
         optimizer.step()
-        scheduler.step()
     return {"nats a byte, before": before, "after": model(held_out).item()}
 
 

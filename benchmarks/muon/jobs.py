@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 import transformers
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from benchmarks.muon.data import CONTEXT, Pictures, Text
 from benchmarks.racing import TUNING_SEEDS
-from examples.language_model import schedule
 
 HEAD_SIZE = 32
 # A larger batch is taken in parts of this many examples, which stay in cache.
@@ -105,6 +105,13 @@ def data_of(job: Job, data_dir: Path | None) -> Text | Pictures:
     if job.model in ("ViT", "ResNet"):
         return Pictures(data_dir, counts_errors=job.model == "ResNet")
     return Text(data_dir, job.vocabulary)
+
+
+def schedule(optimizer: torch.optim.Optimizer, steps: int) -> LambdaLR:
+    """Warm up for a tenth of the steps, then fall in a straight line to zero."""
+    return LambdaLR(
+        optimizer, lambda step: min(10 * (step + 1) / steps, (steps - step) / (0.9 * steps))
+    )
 
 
 class Run:

@@ -70,6 +70,11 @@ TEXT = [
         RACE_SEEDS[:1],
     ),
     Race(
+        Job("Llama", 1024, steps=100, layers=1),
+        {"Muon": (Settings(0.04, 0.2, 0.16, 0.006, 0.02, 0.8, 0.00313, 0.1), "hidden")},
+        RACE_SEEDS[:1],
+    ),
+    Race(
         Job("Llama", steps=150, batch=256),
         {
             "Muon": (

@@ -14,7 +14,7 @@ from geobis.recipes.patterns import Names, find
 
 Overrides = Mapping[str, Mapping[str, Any]]
 KEYS = ("role", "lr", "split", "pretrained")
-ROLES = ("hidden", *FREE_RATES, *DENSE_RATES)
+ROLES = ("hidden", "adapter", *FREE_RATES, *DENSE_RATES)
 
 
 def corrections_of(overrides: Overrides, names: Names) -> dict[Tensor, dict[str, Any]]:

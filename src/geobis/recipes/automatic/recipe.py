@@ -10,12 +10,14 @@ from statistics import median_low
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from geobis.optim.annealing import peak_of
 from geobis.optim.binding.groups import Group
 from geobis.optim.binding.options import check_integer, is_on
 from geobis.recipes.automatic import rates
 from geobis.recipes.automatic.evidence import Subject, verdicts_on
+from geobis.recipes.automatic.factors import USUAL_SCALE, factors_of, scales_of
 from geobis.recipes.automatic.overrides import Overrides, corrected, corrections_of
 from geobis.recipes.automatic.roles import Role, roles_of
 from geobis.recipes.automatic.structure import Structure
@@ -61,8 +63,10 @@ class Recipe:
             if rate is not None:
                 self._given[name] = float(rate)
         self._apart = {names[each][0] for each, given in corrections.items() if "lr" in given}
-        trainable = [pair for pair in roles.items() if pair[0].requires_grad]
-        self.run = rates.Run.of(steps, tokens, trainable or roles.items())
+        self._factors = factors_of(model, names)
+        norms = (each for each in structure.held if isinstance(each.module, _BatchNorm))
+        batch_norm = any(each.parameter.requires_grad for each in norms)
+        self.run = rates.Run.of(steps, tokens, _speaking(roles), batch_norm)
 
     def groups(self, model: nn.Module) -> tuple[list[Group], float]:
         """The constrained groups and then the free ones, and the hidden matrices' usual rate."""
@@ -102,7 +106,16 @@ class Recipe:
         for group in groups:
             group["trained"] = tuple(round(verdicts[each].trained, 2) for each in group["params"])
         roles = {each: self.roles[name] for each, name in names.items()}
-        wanted = {each: self.run.rate(role, *verdicts[each]) for each, role in roles.items()}
+        sizes: dict[Any, float] = {name: verdicts[each].size for each, name in names.items()}
+        scales = {name: USUAL_SCALE for name, role in self.roles.items() if role.name == "adapter"}
+        for factors in self._factors:
+            found = scales_of(factors, self.roles[factors.down].inputs or 1, sizes)
+            scales |= {name: scale for name, scale in found.items() if name in scales}
+        sizes |= scales
+        wanted = {
+            each: self.run.rate(role, verdicts[each].trained, sizes[names[each]])
+            for each, role in roles.items()
+        }
         hidden = [each for each, role in roles.items() if role.name in rates.CONSTRAINED]
         usual = _typical(hidden, wanted) if hidden else self.run.rate(Role("hidden", 1), 0, 0)
         if lr is not None:
@@ -119,6 +132,13 @@ def _options(role: Role) -> dict[str, Any]:
     if role.name == "orthogonal":
         return {"role": role.name, "manifold": "orthogonal", **view}
     return {"role": role.name, "manifold": "euclidean"}
+
+
+def _speaking(roles: Mapping[Tensor, Role]) -> list[tuple[Tensor, Role]]:
+    """Frozen weights have no say in the width, unless adapters train in their place."""
+    adapted = any(role.name == "adapter" for role in roles.values())
+    trainable = [pair for pair in roles.items() if adapted or pair[0].requires_grad]
+    return trainable or list(roles.items())
 
 
 def _typical(parameters: Sequence[Tensor], wanted: Mapping[Tensor, float]) -> float:

@@ -10,7 +10,7 @@ from geobis.optim.binding.groups import Group
 from geobis.optim.binding.members import names_in, shape_of, shares_in
 from geobis.recipes.automatic.structure import numberless
 
-MOST_ROWS = 30
+MOST_ROWS, MOST_FROZEN_ROWS = 30, 4
 
 
 class Entry(NamedTuple):
@@ -25,14 +25,19 @@ class Entry(NamedTuple):
 def summary_of(groups: Sequence[Group]) -> list[str]:
     """The table's lines. Names lose their first parts until it fits a screen."""
     entries = [entry for pair in enumerate(groups) for entry in _entries(*pair)]
+    doubts = list(_doubts({entry.role for entry in entries if entry.rate is not None}))
     longest = max((entry.name.count(".") + 1 for entry in entries), default=0)
+    frozen = [entry for entry in entries if entry.rate is None]
+    if len(_rows(frozen, longest)) > MOST_FROZEN_ROWS:
+        entries = [entry for entry in entries if entry.rate is not None]
+        entries += [entry._replace(name="all others", role="") for entry in frozen]
     for kept in range(longest, -1, -1):
         if len(rows := _rows(entries, kept)) <= MOST_ROWS:
             break
     rows.insert(0, ("parameter", "count", "shape", "role", "update", "start", "lr"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return lines + list(_doubts({entry.role for entry in entries}))
+    return lines + doubts
 
 
 def _entries(position: int, group: Group) -> Iterator[Entry]:
