@@ -25,6 +25,7 @@ from benchmarks import (
 )
 from benchmarks.muon import race, sharded
 from benchmarks.muon import steps as muon_steps
+from benchmarks.suite import race as suite
 
 BENCHMARKS = {
     "mnist": mnist.main,
@@ -48,6 +49,7 @@ BENCHMARKS = {
 BY_NAME = {
     "certified": convolutions.certified,
     "muon-race": race.main,
+    "suite": suite.main,
     "finetune": finetune.main,
     "finetune-steps": finetune_steps.main,
     "records": records.main,

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributions import Categorical
 from torch.nn.functional import cross_entropy, mse_loss
 
-from benchmarks.suite.job import Job, some
+from benchmarks.suite.job import SmallJob, some
 from geobis.experiments.supervised.data import load_images
 
 
@@ -24,7 +24,7 @@ def relative_error(guess: Tensor, truth: Tensor) -> float:
     return ((guess - truth).norm() / truth.norm()).item()
 
 
-class Scaling(Job):
+class Scaling(SmallJob):
     """Three 1×1 convolutions with ReLUs, and no normalisation, fit y = 30x."""
 
     title, unit, steps, lowest_rate = "Scaling by 30", "relative error", 500, 3e-3
@@ -42,7 +42,7 @@ class Scaling(Job):
         return relative_error(model(inputs), 30 * inputs)
 
 
-class Sine(Job):
+class Sine(SmallJob):
     """A tanh network fits three periods of a sine."""
 
     title, unit, steps, lowest_rate = "A sine", "relative error", 1000, 3e-3
@@ -59,7 +59,7 @@ class Sine(Job):
         return relative_error(model(points), (3 * math.pi * points).sin())
 
 
-class Poisson(Job):
+class Poisson(SmallJob):
     """A network solves Δu = −2π² sin(πx) sin(πy) on a square, with u = 0 on its edge."""
 
     title, unit, steps, lowest_rate = "Physics-informed", "relative error", 1000, 1e-3
@@ -105,7 +105,7 @@ class ActorCritic(nn.Module):
         return policy, actions, self.value(features)[:, 0], torch.from_numpy(fell).float()
 
 
-class Policy(Job):
+class Policy(SmallJob):
     """An actor and a critic on one body learn CartPole. A pole that falls costs 1."""
 
     title, unit, steps, lowest_rate = "Policy with a value head", "falls in 1000 moves", 150, 1e-3
@@ -130,7 +130,7 @@ class Policy(Job):
         return 1000 * torch.stack([model.act()[3] for _ in range(1000)]).mean().item()
 
 
-class Recurrent(Job):
+class Recurrent(SmallJob):
     """An LSTM predicts WikiText-2's bytes."""
 
     title, unit, steps, lowest_rate = "LSTM", "loss", 300, 3e-3
@@ -157,7 +157,7 @@ class Recurrent(Job):
         return self._loss(model, self.windows[".test"][int(tuning) :: 50]).item()
 
 
-class UNet(Job):
+class UNet(SmallJob):
     """A U-Net of `diffusers` predicts the noise on MNIST's digits, at half their size."""
 
     title, unit, steps, lowest_rate = "U-Net", "loss", 200, 1e-3

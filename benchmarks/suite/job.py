@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from benchmarks.racing import TUNING_SEEDS
+from benchmarks.racing import RACE_SEEDS, TUNING_SEEDS
 
 #: Gives the function that takes one step, for a model and a number of steps.
 Build = Callable[[nn.Module, int], Callable[[], object]]
@@ -21,6 +21,9 @@ class Job(ABC):
     steps: int
     #: The lowest of the four rates that AdamW tries.
     lowest_rate: float
+    #: The seeds that tune it, and those of the race. A job that is quick, and so noisy, has more.
+    tuning_seeds: tuple[int, ...] = TUNING_SEEDS[:1]
+    race_seeds: tuple[int, ...] = RACE_SEEDS[:2]
 
     def __init__(self, data_dir: Path) -> None:
         self.data_dir = data_dir
@@ -37,6 +40,10 @@ class Job(ABC):
         """Rates are tuned on one half of any held-out data, and the race is scored on the other."""
 
 
+class SmallJob(Job):
+    tuning_seeds, race_seeds = TUNING_SEEDS, RACE_SEEDS
+
+
 class Run:
     """A seed gives each optimizer the same start and the same batches."""
 
@@ -51,11 +58,11 @@ class Run:
         self.model = self.job.model().train()
         step = self.build(self.model, self.job.steps)
         for _ in range(self.job.steps):
-            begin = time.perf_counter()
+            begin = time.process_time()
             self.model.zero_grad()
             self.job.loss(self.model).backward()
             step()
-            self.seconds += time.perf_counter() - begin
+            self.seconds += time.process_time() - begin
             yield
 
     def final_score(self) -> float:

@@ -16,7 +16,6 @@ import geobis
 from benchmarks.muon.jobs import schedule
 from benchmarks.muon.rivals import remembered
 from benchmarks.page import figure, publish, table
-from benchmarks.racing import RACE_SEEDS, TUNING_SEEDS
 from benchmarks.suite import fresh, pretrained
 from benchmarks.suite.job import Build, Job, Run
 
@@ -50,14 +49,12 @@ def adamw(rate: float) -> Build:
 
 def tuned_rate(job: Job) -> float:
     """The best of four rates that are √10 apart, and of more for as long as it is at an end."""
-    # The small jobs are the noisy ones.
-    seeds = TUNING_SEEDS if type(job).__module__ == fresh.__name__ else TUNING_SEEDS[:1]
 
     def rate(rung: int) -> float:
         return float(f"{10 ** (rung / 2):.1g}")
 
     def score(rung: int) -> float:
-        runs = (Run(job, adamw(rate(rung)), seed) for seed in seeds)
+        runs = (Run(job, adamw(rate(rung)), seed) for seed in job.tuning_seeds)
         return fmean(remembered(TRIALS, job.title, f"{rate(rung):g} {r.seed}", r) for r in runs)
 
     lowest = round(2 * math.log10(job.lowest_rate))
@@ -73,7 +70,8 @@ def heat(kind: type[Job], seed: int, data_dir: Path) -> list[list[float]]:
     job, stored = kind(data_dir), HEATS / f"{kind.title}, seed {seed}.json"
     if not stored.exists():
         # Kernels and data are loaded off the clock.
-        next(Run(job, ours, seed).steps())
+        next(Run(fresh.Sine(data_dir), ours, seed).steps())
+        next(Run(job, adamw(0), seed).steps())
         runs = [Run(job, build, seed) for build in (ours, adamw(tuned_rate(job)))]
         results = [[run.final_score(), run.seconds] for run in runs]
         print(stored.stem, results, flush=True)
@@ -100,7 +98,7 @@ def main(data_dir: Path | None) -> None:
         raise SystemExit("Give --data-dir a folder with the data sets that the manual lists.")
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         started = {
-            kind: [pool.submit(heat, kind, seed, data_dir) for seed in RACE_SEEDS]
+            kind: [pool.submit(heat, kind, seed, data_dir) for seed in kind.race_seeds]
             for kind in FITTED + UNSEEN
         }
         heats = {kind: [each.result() for each in own] for kind, own in started.items()}

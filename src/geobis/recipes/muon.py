@@ -121,7 +121,7 @@ class Muon(ManifoldOptimizer):
                 group["total_steps"] = self._steps if self._schedules else None
                 group["steps_taken"] = 0
                 if betas is None and group["role"] in rates.QUICK_ROLES:
-                    group["betas"] = rates.QUICK_BETAS
+                    group["betas"] = recipe.run.quick_betas()
                 is_head = group["role"] in ("head", "tied")
                 if whitens and is_head and all(map(_can_be_whitened, group["params"])):
                     group["whiten"] = True
@@ -137,8 +137,8 @@ class Muon(ManifoldOptimizer):
         super().__init__(params, defaults | others, options)
         for group in self.param_groups if self._recipe else ():
             if group["manifold"] != "euclidean":
-                # Loggers take the first of the betas for the momentum.
-                group["betas"] = group["momentum"], group["betas"][1]
+                # These are the gain's. Loggers take the first for the momentum.
+                group["betas"] = group["momentum"], group["momentum"]
 
     @classmethod
     def for_trainer(cls, **options: Any) -> tuple[Callable[[], Any], dict[str, Any]]:

@@ -34,9 +34,7 @@ def factors_of(model: nn.Module, names: Names) -> list[Factors]:
     return found
 
 
-def scales_of(
-    factors: Factors, inputs: int, sizes: Mapping[str | None, float]
-) -> dict[str, float]:
+def scales_of(factors: Factors, inputs: int, sizes: Mapping[str | None, float]) -> dict[str, float]:
     """The step of each factor's entries, for a relative change of 1. `sizes` are those entries'."""
     down = sizes.get(factors.down) or (3 * inputs) ** -0.5
     # A quantised weight is taken to have entries of the usual size.

@@ -3,6 +3,7 @@
 Those of fresh layers were tuned on one small Llama, and follow powers of each size from there.
 """
 
+import math
 from collections.abc import Iterable
 from statistics import median
 from typing import NamedTuple
@@ -23,15 +24,19 @@ FREE_RATES = {"embedding": 0.22, "vector": 0.04}
 DENSE_RATES = {"head": 0.024, "tied": 0.036, "positions": 0.024}
 DENSE_RATES |= dict.fromkeys(("router", "stem", "thin", "unknown"), 0.01)
 BETAS = 0.8, 0.95
-# The loss answers at once to these, so they want little momentum. A rare row needs a long memory.
-QUICK_ROLES, QUICK_BETAS = ("embedding", "head", "tied", "vector"), (0.2, 0.997)
+# These took a low first beta in tuning, and a long memory, as a rare row needs.
+QUICK_ROLES, QUICK_SECOND_BETA = ("embedding", "head", "tied", "vector"), 0.997
+# Their first beta at two batches. An unknown batch takes the larger's, which loses less if wrong.
+SMALL_BATCH_BETA, LARGE_BATCH_BETA, LARGE_TOKENS = 0.2, 0.6, 16384
 # One minus the momentum. A run that is longer than any that we tuned can afford a longer memory.
 INTAKE, LEAST_INTAKE, INTAKE_POWER, LONGEST_TUNED = 0.1, 0.05, -0.25, 1500
 
-# A trained matrix changes by this share of its size in a step. A trained vector's entry moves so far.
+# A trained matrix changes by this share of its size in a step. A vector's entry moves this far.
 TRAINED_RATE, TRAINED_FREE_RATE, TRAINED_VECTOR_RATE = 0.003, 0.003, 3e-4
+# The widest model that those were fitted on. Wider ones are fine-tuned at lower rates.
+TRAINED_WIDTH, TRAINED_WIDTH_POWER = 768, -0.5
 # Batch normalisation undoes much of what a step disturbs, so such networks take larger ones.
-BATCH_NORM_SHARE = 6
+BATCH_NORM_SHARE = 5
 # An adapter's output factor changes the weight that it adapts by this share, at most.
 ADAPTER_RATE = 0.003
 
@@ -45,13 +50,15 @@ class Run(NamedTuple):
     """What is known of a training run."""
 
     steps: int
-    tokens: int
+    tokens: int | None
     width: float
     tied: bool
     batch_norm: bool
 
     @classmethod
-    def of(cls, steps: int, tokens: int, roles: Iterable[tuple[Tensor, Role]], batch_norm: bool) -> "Run":
+    def of(
+        cls, steps: int, tokens: int | None, roles: Iterable[tuple[Tensor, Role]], batch_norm: bool
+    ) -> "Run":
         """The run that trains these parameters."""
         sizes = [(each.numel(), role) for each, role in roles]
         hidden = ((size, role.inputs) for size, role in sizes if role.name == "hidden")
@@ -63,27 +70,37 @@ class Run(NamedTuple):
         intake = INTAKE * max(self.steps / LONGEST_TUNED, 1) ** INTAKE_POWER
         return round(1 - max(intake, LEAST_INTAKE), 3)
 
+    def quick_betas(self) -> tuple[float, float]:
+        """The first follows the logarithm of the batch, up to that of the other roles."""
+        way = math.log((self.tokens or LARGE_TOKENS) / TUNED_TOKENS, LARGE_TOKENS / TUNED_TOKENS)
+        first = SMALL_BATCH_BETA + max(way, 0) * (LARGE_BATCH_BETA - SMALL_BATCH_BETA)
+        return round(min(first, BETAS[0]), 2), QUICK_SECOND_BETA
+
     def rate(self, role: Role, trained: float, size: float) -> float:
         """That of a parameter which is so surely trained, and has entries of this size.
 
         An adapter's size is the step that would change the weight that it adapts by its whole norm.
         """
-        run = self._length**STEPS_POWER * (self.tokens / TUNED_TOKENS) ** TOKENS_POWER
+        run = (
+            self._length**STEPS_POWER
+            * ((self.tokens or TUNED_TOKENS) / TUNED_TOKENS) ** TOKENS_POWER
+        )
         if role.name == "adapter":
-            return run * self._narrowness * ADAPTER_RATE * size
+            return run * self._trained_share * ADAPTER_RATE * size
         fresh = self._fresh_rate(role)
         lowered = min(self._trained_rate(role, size), fresh)
         return run * fresh * (lowered / fresh) ** trained
 
     def _fresh_rate(self, role: Role) -> float:
         if role.name in CONSTRAINED:
-            return HIDDEN_RATE * self._narrowness * (TIED_SHARE if self.tied else 1)
+            narrowness = max(self.width / TUNED_WIDTH, 1) ** WIDTH_POWER
+            return HIDDEN_RATE * narrowness * (TIED_SHARE if self.tied else 1)
         if role.name in FREE_RATES:
             return FREE_RATES[role.name]
         return DENSE_RATES[role.name] * max(role.inputs / TUNED_WIDTH, 1) ** INPUTS_POWER
 
     def _trained_rate(self, role: Role, size: float) -> float:
-        share = self._narrowness * (BATCH_NORM_SHARE if self.batch_norm else 1)
+        share = self._trained_share * (BATCH_NORM_SHARE if self.batch_norm else 1)
         if role.name == "vector" or not (size or role.name in CONSTRAINED):
             return share * TRAINED_VECTOR_RATE
         if role.name not in CONSTRAINED:
@@ -96,5 +113,5 @@ class Run(NamedTuple):
         return max(self.steps, FEWEST_STEPS) / TUNED_STEPS
 
     @property
-    def _narrowness(self) -> float:
-        return max(self.width / TUNED_WIDTH, 1) ** WIDTH_POWER
+    def _trained_share(self) -> float:
+        return max(self.width / TRAINED_WIDTH, 1) ** TRAINED_WIDTH_POWER

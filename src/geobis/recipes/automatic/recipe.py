@@ -41,7 +41,7 @@ class Recipe:
         euclidean_lr: float | None,
     ) -> None:
         check_integer("steps", steps := rates.ASSUMED_STEPS if steps is None else steps, 1)
-        check_integer("batch_tokens", tokens := rates.TUNED_TOKENS if tokens is None else tokens, 1)
+        check_integer("batch_tokens", 1 if tokens is None else tokens, 1)
         is_on({"pretrained": pretrained}, "pretrained")
         structure, names = Structure(model), names_of(model)
         roles, corrections = roles_of(structure), corrections_of(overrides, names)
