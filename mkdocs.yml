@@ -17,6 +17,7 @@ nav:
   - Performance:
       - performance.md
       - performance/transformers.md
+      - performance/suite.md
       - performance/steps.md
       - performance/races.md
       - performance/fine-tuning.md

@@ -22,10 +22,11 @@ from benchmarks.suite.job import Build, Job, Run
 #: Our defaults were fitted on the first jobs, and never on the others.
 FITTED = [
     *(pretrained.Topics, pretrained.ResNet, pretrained.Gpt2, pretrained.PythiaLora),
+    *(pretrained.Pythia, pretrained.Gpt2Lora),
     *(fresh.Scaling, fresh.Poisson, fresh.Policy),
 ]
 UNSEEN = [
-    *(pretrained.Fields, pretrained.Dino, pretrained.Pythia, pretrained.Gpt2Lora),
+    *(pretrained.Fields, pretrained.Dino),
     *(fresh.Sine, fresh.Recurrent, fresh.UNet),
 ]
 #: Every run that tuned AdamW.

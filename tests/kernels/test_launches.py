@@ -34,8 +34,8 @@ def cost(stepper, dry):
     [
         ("Adam", torch.float32, 54),
         ("Adam", torch.bfloat16, 64),
-        ("Muon", torch.float32, 231),
-        ("Muon", torch.bfloat16, 262),
+        ("Muon", torch.float32, 280),
+        ("Muon", torch.bfloat16, 311),
     ],
     ids=str,
 )

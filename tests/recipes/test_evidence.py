@@ -164,3 +164,33 @@ def test_the_users_word_counts_for_more():
     assert not trained_names(as_if_trained(body()), pretrained=False)
     only = {"0.weight": {"pretrained": True}}
     assert trained_names(body(), overrides=only) == {"0.weight", "0.bias"}
+
+
+def test_trained_rates_follow_the_steps_the_width_and_batch_normalisation():
+    def rate(width=64, norm=nn.LayerNorm, steps=100):
+        model = nn.Sequential(nn.Linear(width, width, device="meta"), norm(width))
+        return geobis.Muon(model, steps=steps, pretrained=True).param_groups[0]["lr"]
+
+    assert rate() == rate(768) == pytest.approx(0.002)
+    assert rate(steps=400) == rate(3072) == pytest.approx(0.001)
+    assert rate(steps=1) == rate(steps=24)
+    assert rate(norm=nn.BatchNorm1d) == pytest.approx(0.018)
+
+
+def test_an_adapter_changes_its_weight_by_one_share_whatever_its_rank_and_scale():
+    import peft
+
+    def share(rank, alpha, size):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(256, 256, bias=False))
+        nn.init.normal_(weight := model[0].weight, std=size)
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=["0"])
+        )
+        optimizer = geobis.Muon(model, steps=100, schedule=False)
+        (model(torch.eye(256)) * torch.randn(256, 256)).sum().backward()
+        optimizer.step()
+        return float((model(torch.eye(256)) - weight.T).norm().detach() / weight.norm())
+
+    for sizes in [(8, 8, 0.02), (64, 8, 0.02), (8, 64, 0.02), (8, 8, 1.0)]:
+        assert share(*sizes) == pytest.approx(0.004, rel=0.25)

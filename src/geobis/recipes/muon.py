@@ -28,10 +28,10 @@ _VIEWS = ("manifold", "shape", "split", "dim", "radius", "grow_to", "side", "gai
 class Muon(ManifoldOptimizer):
     """Muon on a manifold: it follows the matrix sign of the momentum, in cells of rows or whole.
 
-    Given a model, it keeps each hidden matrix at a fixed norm, into which a small start first
-    grows, and whitens its momentum tile by tile. The output layer gets a whitened form of Adam.
-    Everything else gets the step of `torch.optim.AdamW`, at a rate for its role. No weight changes
-    until the first step. Let the rates warm up, and then fall to zero.
+    Given a model, it whitens each hidden matrix's momentum tile by tile, and learns that matrix's
+    norm apart from its direction. The output layer gets a whitened form of Adam. Everything else
+    gets the step of `torch.optim.AdamW`. Each rate follows the parameter's role, and whether its
+    layer looks trained at the first step. No weight changes until then.
 
     Given parameters, it takes orthogonal, Grassmann and isospectral weights, weights of fixed norm,
     and tables on the sphere. A sign is not unbiased, unlike the steps of `SGD` and `Adam`. A weight
@@ -40,22 +40,26 @@ class Muon(ManifoldOptimizer):
     Args:
         params: A model; or tensors, named tensors, or groups such as `param_groups` makes.
         lr: The relative change ‖ΔW‖/‖W‖ of a constrained weight in a step, whatever its size. By
-            default 0.04. For a model it is 0.06 in a small run, and follows the steps, the width
-            and the batch. The other rates are in proportion to it.
-        momentum: As in `torch.optim.Muon`. By default 0.95, or for a model 0.92 to 0.96.
+            default 0.04. For a model it is the usual hidden matrix's, as `summary` shows it, and
+            the other rates are in proportion to it.
+        momentum: As in `torch.optim.Muon`. By default 0.95, or for a model 0.9 to 0.95.
         nesterov: Follow the gradient plus `momentum` times the updated momentum. On a fixed norm
             the gradient counts twice.
-        steps: For a model: how many steps the run will take. It sets the default `lr` and
-            `momentum`, for which 400 is otherwise assumed.
+        steps: For a model: how often the run will call `step`. The rates then warm up, and fall to
+            zero, unless a scheduler or other code sets them. It also sets their defaults, for
+            which 400 is otherwise assumed.
+        schedule: `False` keeps the rates constant, though `steps` is given.
         batch_tokens: For a model: the tokens that one step predicts, or a classifier's examples,
             on all processes together. More raise the default `lr`. By default 2048 are assumed.
-        pretrained: For a model: whether it has been trained, which makes the default `lr` 50 times
-            lower. By default the hidden matrices' largest singular values tell.
+        pretrained: For a model: whether all of it has been trained, which calls for far lower
+            rates. By default each layer's weights tell.
+        overrides: For a model: `{pattern: {key: value}}`, with the keys `role`, `lr`, `split` and
+            `pretrained`. Patterns are those of `param_groups`.
         whiten_head: For a model: `False` gives the output layer AdamW.
         euclidean_lr: The `lr` of each Euclidean group that has none of its own, by default 3e-3.
             For a model it replaces the rates of all roles.
-        betas: AdamW's, for Euclidean groups and for gains. By default (0.9, 0.999), or for a model
-            (0.8, 0.95), and (0.6, 0.997) for its head.
+        betas: AdamW's, for Euclidean groups and for gains. By default (0.9, 0.999). A model's
+            depend on the role, and its gains take `momentum` for both.
         eps: AdamW's too.
         weight_decay: Decoupled, and for Euclidean groups only.
         maximize: Climb the loss.
@@ -64,12 +68,12 @@ class Muon(ManifoldOptimizer):
     Examples:
         >>> model = nn.Sequential(nn.Embedding(256, 48), nn.Linear(48, 192), nn.Linear(192, 10))
         >>> print(Muon(model, steps=300).summary())
-        parameter  shape   role       update            lr
-        1.weight   192×48  hidden     Muon, fixed-norm  0.06
-        0.weight   256×48  embedding  AdamW             0.16
-        1.bias     192     vector     AdamW             0.02
-        2.bias     10      vector     AdamW             0.02
-        2.weight   10×192  head       Adam, whitened    0.013
+        parameter  count  shape    role       update            start  lr
+        1.weight   1      192×48   hidden     Muon, fixed-norm  fresh  0.048
+        0.weight   1      256×48   embedding  AdamW             fresh  0.22
+        *.bias     2      several  vector     AdamW             fresh  0.04
+        2.weight   1      10×192   head       Adam, whitened    fresh  0.02
+        The rates rise for 30 steps, and fall to zero by step 300.
     """
 
     _rule = MuonRule

@@ -32,13 +32,15 @@ SMALL_BATCH_BETA, LARGE_BATCH_BETA, LARGE_TOKENS = 0.2, 0.6, 16384
 INTAKE, LEAST_INTAKE, INTAKE_POWER, LONGEST_TUNED = 0.1, 0.05, -0.25, 1500
 
 # A trained matrix changes by this share of its size in a step. A vector's entry moves this far.
-TRAINED_RATE, TRAINED_FREE_RATE, TRAINED_VECTOR_RATE = 0.003, 0.003, 3e-4
-# The widest model that those were fitted on. Wider ones are fine-tuned at lower rates.
+TRAINED_RATE, TRAINED_FREE_RATE, TRAINED_VECTOR_RATE = 0.002, 0.002, 2e-4
+# The length at which those hold, and the shortest run fitted. Noise grows as the root of the steps.
+TRAINED_STEPS, FEWEST_TRAINED_STEPS, TRAINED_STEPS_POWER = 100, 24, -0.5
+# The widest model that they were fitted on. Wider ones are fine-tuned at lower rates.
 TRAINED_WIDTH, TRAINED_WIDTH_POWER = 768, -0.5
 # Batch normalisation undoes much of what a step disturbs, so such networks take larger ones.
-BATCH_NORM_SHARE = 5
+BATCH_NORM_SHARE = 9
 # An adapter's output factor changes the weight that it adapts by this share, at most.
-ADAPTER_RATE = 0.003
+ADAPTER_RATE = 0.004
 
 # The first three are near those that the Marin project fitted for Muon at a fixed norm.
 STEPS_POWER, WIDTH_POWER, TOKENS_POWER, INPUTS_POWER = -0.4, -0.35, 0.15, -0.5
@@ -81,15 +83,13 @@ class Run(NamedTuple):
 
         An adapter's size is the step that would change the weight that it adapts by its whole norm.
         """
-        run = (
-            self._length**STEPS_POWER
-            * ((self.tokens or TUNED_TOKENS) / TUNED_TOKENS) ** TOKENS_POWER
-        )
+        batch = ((self.tokens or TUNED_TOKENS) / TUNED_TOKENS) ** TOKENS_POWER
         if role.name == "adapter":
-            return run * self._trained_share * ADAPTER_RATE * size
-        fresh = self._fresh_rate(role)
+            return batch * self._trained_share * ADAPTER_RATE * size
+        length = max(self.steps, FEWEST_STEPS) / TUNED_STEPS
+        fresh = self._fresh_rate(role) * length**STEPS_POWER
         lowered = min(self._trained_rate(role, size), fresh)
-        return run * fresh * (lowered / fresh) ** trained
+        return batch * fresh * (lowered / fresh) ** trained
 
     def _fresh_rate(self, role: Role) -> float:
         if role.name in CONSTRAINED:
@@ -109,9 +109,7 @@ class Run(NamedTuple):
         return share * TRAINED_RATE * min(size * role.inputs**0.5 or 1, 1)
 
     @property
-    def _length(self) -> float:
-        return max(self.steps, FEWEST_STEPS) / TUNED_STEPS
-
-    @property
     def _trained_share(self) -> float:
-        return max(self.width / TRAINED_WIDTH, 1) ** TRAINED_WIDTH_POWER
+        length = max(self.steps, FEWEST_TRAINED_STEPS) / TRAINED_STEPS
+        width = max(self.width / TRAINED_WIDTH, 1)
+        return length**TRAINED_STEPS_POWER * width**TRAINED_WIDTH_POWER
