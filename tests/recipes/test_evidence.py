@@ -94,6 +94,15 @@ def test_a_checkpoint_may_be_loaded_after_the_optimizer_is_built():
     assert moves(True) == pytest.approx(moves(False), rel=0.2)
 
 
+def test_one_rate_that_is_written_by_hand_is_the_rate():
+    torch.manual_seed(0)
+    optimizer = geobis.Muon(model := body())
+    as_if_trained(model)
+    for group in optimizer.param_groups:
+        group["lr"] = 1e-3
+    assert first_step(model, optimizer)[1]["0.weight"] == pytest.approx(1e-3, rel=0.3)
+
+
 def test_the_choice_is_stored_and_a_state_brings_it_along():
     torch.manual_seed(0)
     first_step(model := body(), optimizer := geobis.Muon(model))
@@ -148,7 +157,7 @@ def test_a_matrix_that_shows_nothing_counts_as_its_block_and_its_like_do():
 
 def test_the_rate_falls_smoothly_with_the_evidence():
     moves = []
-    for strength in torch.linspace(0, 0.3, 31):
+    for strength in torch.linspace(0, 0.3, 61):
         torch.manual_seed(0)
         layer = as_if_trained(nn.Linear(128, 128, bias=False), strength)
         nn.utils.vector_to_parameters(2 * layer.weight.flatten(), layer.parameters())

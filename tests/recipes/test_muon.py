@@ -232,12 +232,18 @@ def test_a_trained_model_gets_low_rates_and_still_resumes_to_the_bit():
     assert sum(part.numel() for part in held if torch.is_tensor(part)) <= 1.03 * adamw
 
 
-def test_a_state_brings_its_own_groups():
+@pytest.mark.filterwarnings("ignore:Detected call")
+def test_a_state_brings_its_own_groups_also_under_a_scheduler():
     model = language_model("gpt2")
     overrides = {"*.c_attn.weight": {"split": "heads"}, "*.c_fc.weight": {"role": "unknown"}}
     train(model, optimizer := geobis.Muon(model, overrides=overrides), 3)
     other = geobis.Muon(resumed := copy.deepcopy(model))
+    assert len(other.param_groups) != len(optimizer.param_groups)
+    schedules = [transformers.get_linear_schedule_with_warmup(o, 2, 9) for o in (optimizer, other)]
     other.load_state_dict(saved_and_loaded(optimizer.state_dict()))
+    schedules[1].load_state_dict(schedules[0].state_dict())
+    for schedule in schedules:
+        schedule.step()
     assert train(resumed, other, 3) == train(model, optimizer, 3)
     assert_identical(resumed, model)
 

@@ -76,7 +76,8 @@ class Annealing:
             if group["lr"] is not lr or _rate_mark(group)[1] != version:
                 return True
         looked, self._looked_for_scheduler = self._looked_for_scheduler, True
-        return not looked and _waits_for_a_plateau(groups)
+        # This one leaves no mark on the groups until it lowers their rates.
+        return not looked and bool(schedulers_of(groups, ReduceLROnPlateau))
 
 
 def _in_a_graph(group: Mapping[str, Any], factor: Tensor) -> Any:
@@ -119,8 +120,8 @@ def _rate_mark(group: Mapping[str, Any]) -> tuple[Any, int]:
     return lr, lr._version if isinstance(lr, Tensor) and not lr.is_inference() else 0
 
 
-def _waits_for_a_plateau(groups: Groups) -> bool:
-    """This scheduler leaves no mark on the optimizer until it lowers the rates."""
-    schedulers = (each for each in gc.get_objects() if issubclass(type(each), ReduceLROnPlateau))
-    optimizers = (getattr(each, "optimizer", None) for each in schedulers)
-    return any(getattr(each, "param_groups", None) is groups for each in optimizers)
+def schedulers_of(groups: Groups, kind: type) -> list[Any]:
+    """Those of this kind that are attached. An optimizer keeps no list of them."""
+    found = (each for each in gc.get_objects() if issubclass(type(each), kind))
+    held = ((each, getattr(each, "optimizer", None)) for each in found)
+    return [each for each, optimizer in held if getattr(optimizer, "param_groups", None) is groups]

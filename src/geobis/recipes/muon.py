@@ -8,6 +8,7 @@ from typing import Any, Unpack
 
 import torch
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.optimizer import ParamsT
 
 from geobis.geometry.layout import is_sharded
@@ -203,7 +204,13 @@ class Muon(ManifoldOptimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a state exactly, or raise a `ValueError` and change nothing."""
+        before = len(self.param_groups)
         super().load_state_dict(state_dict)
+        if (count := len(self.param_groups)) != before:
+            # A state brings its own groups, and this scheduler's own state lacks its functions.
+            for scheduler in annealing.schedulers_of(self.param_groups, LambdaLR):
+                if len(set(scheduler.lr_lambdas)) == 1:
+                    scheduler.lr_lambdas = scheduler.lr_lambdas[:1] * count
         for group in self.param_groups:
             if "steps_taken" in group and group["total_steps"]:
                 steps = self._steps or group["total_steps"]

@@ -89,13 +89,15 @@ class Recipe:
 
     def judge(self, groups: Sequence[Group]) -> None:
         """Give each parameter the share of its group's rate that its weights now call for."""
-        peaks = {peak_of(group) if "initial_lr" in group else 0 for group in groups}
-        # OneCycleLR and CyclicLR put one rate in place of all. It is taken for `lr`.
+        peaks = set(map(peak_of, groups))
         levelled = len(peaks) == 1 < len({group["built_lr"] for group in groups})
-        peak = peaks.pop() if levelled else None
+        # OneCycleLR and CyclicLR put one rate in place of all. It is taken for `lr`.
+        peak = peaks.pop() if levelled and "initial_lr" in groups[0] else None
         wanted, _ = self._rates(groups, peak or self.lr)
         for group in groups:
-            group["lr_shares"] = _shares(group, wanted, peak or group["built_lr"])
+            # One rate that was written by hand is meant as it stands.
+            stands_for = _typical(group["params"], wanted) if levelled else group["built_lr"]
+            group["lr_shares"] = _shares(group, wanted, peak or stands_for)
 
     def _rates(
         self, groups: Sequence[Group], lr: float | None
