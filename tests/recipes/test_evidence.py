@@ -72,6 +72,12 @@ def test_the_usual_starts_are_fresh(initialise):
     assert "trained" not in geobis.Muon(model).summary()
 
 
+def test_scales_that_start_at_random_are_fresh_too():
+    torch.manual_seed(0)
+    nn.init.normal_((model := body())[1].weight, 1, 0.02)
+    assert not trained_names(model)
+
+
 def test_a_new_head_learns_quickly_on_a_body_that_moves_slowly():
     torch.manual_seed(0)
     model = nn.ModuleDict({"body": as_if_trained(body()), "new": nn.Linear(64, 64)})
@@ -100,7 +106,9 @@ def test_one_rate_that_is_written_by_hand_is_the_rate():
     as_if_trained(model)
     for group in optimizer.param_groups:
         group["lr"] = 1e-3
-    assert first_step(model, optimizer)[1]["0.weight"] == pytest.approx(1e-3, rel=0.3)
+    # A matrix that is still growing moves by a share of the norm that it will have.
+    expected = 1e-3 * 8 / model[0].weight.detach().norm().item()
+    assert first_step(model, optimizer)[1]["0.weight"] == pytest.approx(expected, rel=0.05)
 
 
 def test_the_choice_is_stored_and_a_state_brings_it_along():

@@ -98,11 +98,8 @@ def test_a_matrix_grows_to_entries_of_one_over_the_root_of_its_inputs():
         ("gpt_oss", "model.layers.0.mlp.experts.down_proj", 48),
     ]:
         model = language_model(kind)
-        optimizer, weight = geobis.Muon(model, 0.2), model.get_parameter(name)
+        optimizer, weight = geobis.Muon(model, 0.2, gain=False), model.get_parameter(name)
         weight.grad = torch.randn_like(weight.detach().zero_())
-        (group,) = (g for g in optimizer.param_groups if name in g["param_names"])
-        # So large an eps holds the gain still.
-        group["eps"] = 1e20
         for _ in range(7):
             optimizer.step()
         assert weight.detach().square().mean().item() == pytest.approx(1 / inputs, rel=1e-4)

@@ -23,7 +23,7 @@ from geobis.recipes.automatic.recipe import Recipe
 from geobis.recipes.automatic.summary import summary_of
 
 FOR_PARAMETERS: dict[str, Any] = {"lr": 0.04, "momentum": 0.95, "betas": (0.9, 0.999)}
-_VIEWS = ("manifold", "shape", "split", "dim", "radius", "grow_to", "side", "gain")
+_VIEWS = ("manifold", "shape", "split", "dim", "radius", "grow_to", "side")
 
 
 class Muon(ManifoldOptimizer):
@@ -64,7 +64,8 @@ class Muon(ManifoldOptimizer):
         eps: AdamW's too.
         weight_decay: Decoupled, and for Euclidean groups only.
         maximize: Climb the loss.
-        **options: `manifold`, `radius`, `tile_size` and the others on the options page.
+        **options: `manifold`, `radius`, `tile_size` and the others on the options page. For a
+            model, `gain=False` holds the hidden matrices' norms.
 
     Examples:
         >>> model = nn.Sequential(nn.Embedding(256, 48), nn.Linear(48, 192), nn.Linear(192, 10))
@@ -122,7 +123,10 @@ class Muon(ManifoldOptimizer):
             self._steps = None if steps is None else int(steps)
             self._schedules = is_on({"schedule": schedule}, "schedule")
             whitens = is_on({"whiten_head": whiten_head}, "whiten_head")
+            learns_norms = is_on({"gain": options.pop("gain", True)}, "gain")
             for group in params:
+                if learns_norms and group["role"] == "hidden":
+                    group["gain"] = True
                 group["total_steps"] = self._steps if self._schedules else None
                 group["steps_taken"] = 0
                 if betas is None and group["role"] in rates.QUICK_ROLES:

@@ -304,7 +304,7 @@ def test_whiteners_resume_to_the_bit_and_reset(dtype):
     ("shape", "options", "message"),
     [
         ((4, 4), {"grow_to": -1}, "grow_to=-1.*positive"),
-        ((4, 4), {"grow_to": 1, "gain": True}, "grow_to=1.*no radius or gain"),
+        ((4, 4), {"grow_to": 1, "radius": 2}, "grow_to=1.*no radius"),
         ((4, 4), {"grow_to": 1, "optimizer": geobis.Adam}, "grow_to is for Muon"),
         ((4, 4), {"grow_to": 1, "manifold": "isospectral"}, "grow_to is for.*fixed-norm"),
         ((4, 4), {"tile_size": 0.5}, "tile_size=0.5.*int of at least 2"),

@@ -45,15 +45,17 @@ class Verdict(NamedTuple):
 @torch.no_grad()
 def verdicts_on(subjects: Mapping[Tensor, Subject]) -> dict[Tensor, Verdict]:
     """A vector follows its layer's matrix, or else the nearest layers that have evidence."""
-    own, sizes = {}, {}
+    own, differ, sizes = {}, {}, {}
     for parameter, subject in subjects.items():
         values = _sample(parameter, subject.is_vector)
         sizes[parameter] = float(values.square().mean().sqrt().nan_to_num(0))
         if not subject.is_vector:
             own[parameter] = _sureness(_deviations(values))
         elif parameter.numel() > 1 and subject.name.endswith("weight"):
-            # A normalisation's scales all start equal.
-            own[parameter] = float(values.numel() > 0 and values.max() > values.min())
+            differ[parameter] = bool(values.numel() and values.max() > values.min())
+    # A normalisation's scales start equal, unless they are drawn at random along with all the rest.
+    surest = max(own.values(), default=1.0)
+    own |= {scales: surest * differ[scales] for scales in differ}
     trained = _with_neighbours(subjects, own)
     nearby: dict[tuple[str, bool], list[float]] = defaultdict(list)
     for parameter, subject in subjects.items():

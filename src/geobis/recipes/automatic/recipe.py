@@ -129,8 +129,7 @@ class Recipe:
 def _options(role: Role) -> dict[str, Any]:
     view = {key: value for key, value in (role.view or {}).items() if value is not None}
     if role.name == "hidden":
-        scale = {"grow_to": role.inputs**-0.5, "gain": True}
-        return {"role": role.name, "manifold": "fixed-norm", **scale, **view}
+        return {"role": role.name, "manifold": "fixed-norm", "grow_to": role.inputs**-0.5, **view}
     if role.name == "orthogonal":
         return {"role": role.name, "manifold": "orthogonal", **view}
     return {"role": role.name, "manifold": "euclidean"}
@@ -150,5 +149,5 @@ def _typical(parameters: Sequence[Tensor], wanted: Mapping[Tensor, float]) -> fl
 
 
 def _shares(group: Group, wanted: Mapping[Tensor, float], lr: float) -> tuple[float, ...]:
-    ratios = (wanted[each] / lr if lr and wanted[each] else 1 for each in group["params"])
-    return tuple(SHARE_RATIO ** round(math.log(ratio, SHARE_RATIO)) for ratio in ratios)
+    ratios = (wanted[each] / lr if lr else 1 for each in group["params"])
+    return tuple(ratio and SHARE_RATIO ** round(math.log(ratio, SHARE_RATIO)) for ratio in ratios)
