@@ -169,6 +169,15 @@ def test_the_head_can_keep_adamw_or_take_the_users_betas():
     assert {group["betas"] for group in free} == {(0.5, 0.9)}
 
 
+def test_the_heads_first_beta_is_low_only_for_an_untied_model_and_a_batch_known_to_be_small():
+    def beta(kind, tokens):
+        optimizer = geobis.Muon(language_model(kind), batch_tokens=tokens)
+        return next(group["betas"][0] for group in optimizer.param_groups if group.get("whiten"))
+
+    assert [beta("llama", tokens) for tokens in (64, 16384, 10**6, None)] == [0.2, 0.6, 0.8, 0.6]
+    assert beta("gpt2", 64) == 0.6
+
+
 def test_a_logger_that_reads_the_first_beta_finds_the_momentum():
     hidden = geobis.Muon(language_model("llama"), momentum=0.7).param_groups[0]
     assert hidden["betas"][0] == hidden["momentum"] == 0.7

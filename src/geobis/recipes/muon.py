@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from functools import partial
 from traceback import walk_stack
 from typing import Any, Unpack
 
@@ -155,7 +154,8 @@ class Muon(ManifoldOptimizer):
 
         The trainer then builds `Muon(model, **options)` itself, once it has added any adapters.
         """
-        return partial(partial, cls), options
+        # The trainer calls this with nothing, and what it gets with the model.
+        return lambda: cls, options
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""

@@ -75,7 +75,8 @@ class Run(NamedTuple):
     def quick_betas(self) -> tuple[float, float]:
         """The first follows the logarithm of the batch, up to that of the other roles."""
         way = math.log((self.tokens or LARGE_TOKENS) / TUNED_TOKENS, LARGE_TOKENS / TUNED_TOKENS)
-        first = SMALL_BATCH_BETA + max(way, 0) * (LARGE_BATCH_BETA - SMALL_BATCH_BETA)
+        # A tied model lost 0.04 nats to the small batch's.
+        first = SMALL_BATCH_BETA + max(way, self.tied) * (LARGE_BATCH_BETA - SMALL_BATCH_BETA)
         return round(min(first, BETAS[0]), 2), QUICK_SECOND_BETA
 
     def rate(self, role: Role, trained: float, size: float) -> float:

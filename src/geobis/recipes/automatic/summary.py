@@ -10,7 +10,7 @@ from geobis.optim.binding.groups import Group
 from geobis.optim.binding.members import names_in, shape_of, shares_in
 from geobis.recipes.automatic.structure import numberless
 
-MOST_ROWS, MOST_FROZEN_ROWS = 30, 4
+MOST_ROWS, MOST_FROZEN_ROWS, LONGEST_PATTERN = 30, 4, 48
 
 
 class Entry(NamedTuple):
@@ -32,7 +32,9 @@ def summary_of(groups: Sequence[Group]) -> list[str]:
         entries = [entry for entry in entries if entry.rate is not None]
         entries += [entry._replace(name="all others", role="") for entry in frozen]
     for kept in range(longest, -1, -1):
-        if len(rows := _rows(entries, kept)) <= MOST_ROWS:
+        rows = _rows(entries, kept)
+        patterns = (row[0] for row in rows if "*" in row[0])
+        if len(rows) <= MOST_ROWS and max(map(len, patterns), default=0) <= LONGEST_PATTERN:
             break
     rows.insert(0, ("parameter", "count", "shape", "role", "update", "start", "lr"))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
