@@ -178,6 +178,14 @@ def test_the_heads_first_beta_is_low_only_for_an_untied_model_and_a_batch_known_
     assert beta("gpt2", 64) == 0.6
 
 
+def test_a_wide_model_has_a_calmer_head_and_vectors():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(1024, 1024), nn.Linear(1024, 10))
+    _, vectors, head = geobis.Muon(model, steps=300, batch_tokens=2048).param_groups
+    assert [vectors["lr"], head["lr"]] == pytest.approx([0.02, 0.012 / 8**0.5])
+    assert head["betas"][0] == 0.6
+
+
 def test_a_logger_that_reads_the_first_beta_finds_the_momentum():
     hidden = geobis.Muon(language_model("llama"), momentum=0.7).param_groups[0]
     assert hidden["betas"][0] == hidden["momentum"] == 0.7

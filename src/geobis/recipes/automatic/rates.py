@@ -23,6 +23,8 @@ FREE_RATES = {"embedding": 0.22, "vector": 0.04}
 # These read a vector, or are added to one, and so their rates fall with its length.
 DENSE_RATES = {"head": 0.024, "tied": 0.036, "positions": 0.024}
 DENSE_RATES |= dict.fromkeys(("router", "stem", "thin", "unknown"), 0.01)
+# Beyond this width, the rates of the head and the vectors fall to this share, as tried at 1024.
+WIDE, WIDE_SHARE = 512, 0.5
 BETAS = 0.8, 0.95
 # These took a low first beta in tuning, and a long memory, as a rare row needs.
 QUICK_ROLES, QUICK_SECOND_BETA = ("embedding", "head", "tied", "vector"), 0.997
@@ -75,8 +77,9 @@ class Run(NamedTuple):
     def quick_betas(self) -> tuple[float, float]:
         """The first follows the logarithm of the batch, up to that of the other roles."""
         way = math.log((self.tokens or LARGE_TOKENS) / TUNED_TOKENS, LARGE_TOKENS / TUNED_TOKENS)
-        # A tied model lost 0.04 nats to the small batch's.
-        first = SMALL_BATCH_BETA + max(way, self.tied) * (LARGE_BATCH_BETA - SMALL_BATCH_BETA)
+        # A tied model lost 0.04 nats to the small batch's, and a wide one far more.
+        least = self.tied or self.width > WIDE
+        first = SMALL_BATCH_BETA + max(way, least) * (LARGE_BATCH_BETA - SMALL_BATCH_BETA)
         return round(min(first, BETAS[0]), 2), QUICK_SECOND_BETA
 
     def rate(self, role: Role, trained: float, size: float) -> float:
@@ -96,9 +99,11 @@ class Run(NamedTuple):
         if role.name in CONSTRAINED:
             narrowness = max(self.width / TUNED_WIDTH, 1) ** WIDTH_POWER
             return HIDDEN_RATE * narrowness * (TIED_SHARE if self.tied else 1)
+        is_lowered = role.name in ("head", "vector") and self.width > WIDE
+        share = max(WIDE / self.width, WIDE_SHARE) if is_lowered else 1
         if role.name in FREE_RATES:
-            return FREE_RATES[role.name]
-        return DENSE_RATES[role.name] * max(role.inputs / TUNED_WIDTH, 1) ** INPUTS_POWER
+            return share * FREE_RATES[role.name]
+        return share * DENSE_RATES[role.name] * max(role.inputs / TUNED_WIDTH, 1) ** INPUTS_POWER
 
     def _trained_rate(self, role: Role, size: float) -> float:
         share = self._trained_share * (BATCH_NORM_SHARE if self.batch_norm else 1)
