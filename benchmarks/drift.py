@@ -14,7 +14,7 @@ from torch import nn
 import geobis
 from benchmarks.page import publish, table
 from geobis.designs.catalogue import DESIGNS
-from geobis.geometry.orthogonal import Orthogonal
+from geobis.manifolds.orthogonal import Orthogonal
 
 STEPS = 100_000
 # Small matrices have the largest entries, and so the largest rounding errors.
@@ -87,9 +87,9 @@ def _correction_share(design: str, size: int) -> float:
     optimizer.step()
     correct, spent = Orthogonal.correct, []
 
-    def timed(geometry: Orthogonal, *arguments: Any) -> None:
+    def timed(manifold: Orthogonal, *arguments: Any) -> None:
         begin = time.perf_counter()
-        correct(geometry, *arguments)
+        correct(manifold, *arguments)
         spent.append(time.perf_counter() - begin)
 
     with patch.object(Orthogonal, "correct", timed):

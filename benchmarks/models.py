@@ -19,7 +19,7 @@ from benchmarks.timing import Step, correction_each, milliseconds, stepper
 from geobis.kernels import cpu
 from geobis.kernels.cpu import simd
 from geobis.kernels.cpu.threads import in_parallel
-from geobis.optim.binding.plans import CELL_SIZE
+from geobis.optim.planning.plans import CELL_SIZE
 
 GPT2 = [(2304, 768), (768, 768), (3072, 768), (768, 3072)] * 12
 MODELS = [

@@ -11,14 +11,19 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-FORMULAS, NORMALS = "tests/optim/rules/test_formulas.py", "tests/optim/test_normal_parts.py"
+FORMULAS, NORMALS = "tests/optim/rules/test_formulas.py", "tests/manifolds/test_normal_parts.py"
 CPU, GPU = "tests/kernels/test_cpu.py", "tests/kernels/test_gpu.py"
-MUON, SCALES = "tests/optim/rules/test_muon.py", "tests/optim/test_scales.py"
-LENDING, REPLAYS = "tests/kernels/test_lending.py", "tests/optim/test_replays.py"
-FIXED_NORM, RESTING = "tests/optim/rules/test_fixed_norm.py", "tests/optim/rules/test_resting.py"
+MUON, SCALES = "tests/optim/rules/test_muon.py", "tests/optim/sampled/test_scales.py"
+LENDING, CACHE = "tests/kernels/test_lending.py", "tests/optim/test_cache.py"
+FIXED_NORM, RESTING = "tests/optim/tiled/test_fixed_norm.py", "tests/optim/rules/test_resting.py"
 # A file, what it says, a slightly wrong version, and the tests that must fail.
 MUTATIONS = [
-    ("optim/rules/adam.py", "(1 - decay) ** 0.5", "(1.00001 - decay) ** 0.5", FORMULAS),
+    (
+        "optim/rules/adam.py",
+        "(1 - self.second_decay) ** 0.5",
+        "(1.00001 - self.second_decay) ** 0.5",
+        FORMULAS,
+    ),
     ("optim/rules/adam.py", "PACE_FACTOR = 0.4", "PACE_FACTOR = 0.41", FORMULAS),
     ("optim/rules/adam.py", "NOISELESS_FALL = 10.0", "NOISELESS_FALL = 10.1", FORMULAS),
     ("optim/rules/sgd.py", "Mix(self.decay**2,", "Mix(self.decay,", FORMULAS),
@@ -29,14 +34,14 @@ MUTATIONS = [
     ("updates/whitening.py", "CORRECTION = 0.4", "CORRECTION = 0.401", FIXED_NORM),
     ("updates/muon.py", "direction.masked_fill_(idle, 0)", "pass", FIXED_NORM),
     ("updates/muon.py", "LEAD = 2.0", "LEAD = 2.001", FIXED_NORM),
-    ("geometry/base.py", "tangents > rounding**2 * wholes", "tangents > 0 * wholes", RESTING),
-    ("optim/batch.py", "[*carried, self.gradient]", "carried", NORMALS),
-    ("geometry/stiefel.py", ", out=matrices.tensor)", ")", NORMALS),
-    ("geometry/givens.py", "0 if self.signed else 2", "0 if self.signed else 1", SCALES),
-    ("optim/binding/fingerprints.py", "marks.append(each.data_ptr())", "pass", REPLAYS),
-    ("optim/binding/fingerprints.py", " or each.stride()", " or True", REPLAYS),
-    ("geometry/givens.py", "(self.points, *self.blend.carried)", "(self.points,)", NORMALS),
-    ("kernels/reference.py", "(step.points, *step.blend.carried)", "(step.points,)", FORMULAS),
+    ("manifolds/base.py", "> rounding**2 * whole_squares", "> 0 * whole_squares", RESTING),
+    ("optim/sampled/bucket.py", "carried.append(self.gradient)", "pass", NORMALS),
+    ("manifolds/orthogonal.py", ", out=vectors)", ")", NORMALS),
+    ("blocks/givens.py", "0 if direction.signed else 2", "0 if direction.signed else 1", SCALES),
+    ("optim/fingerprint.py", ", tensor.data_ptr()", "", CACHE),
+    ("optim/fingerprint.py", "tensor.shape, tensor.stride(), ", "tensor.shape, ", CACHE),
+    ("blocks/givens.py", "(self.points, *self.direction.carried)", "(self.points,)", NORMALS),
+    ("kernels/reference.py", "(step.points, *step.direction.carried)", "(step.points,)", FORMULAS),
     ("kernels/reference.py", "- point @ sums[:, 1]", "- 0.999 * point @ sums[:, 1]", FORMULAS),
     ("kernels/cpu/cells.py", "range(2, len(addresses))", "range(2, 3)", FORMULAS),
     ("kernels/cpu/cayley.py", "hypot(own, scales[j])", "hypot(own, 1.001 * scales[j])", FORMULAS),
@@ -50,8 +55,8 @@ MUTATIONS = [
     ("kernels/gpu/probes.py", "squares / number", "1.001 * squares / number", GPU),
     (
         "kernels/gpu/cells.py",
-        "*(blend.carried if blend else ())",
-        "*filter(None, [blend and blend.momentum])",
+        "*(direction.carried if direction else ())",
+        "*filter(None, [direction and direction.momentum])",
         GPU,
     ),
     ("kernels/gpu/squares.py", "+ squares[None, :]", "+ 1.001 * squares[None, :]", GPU),

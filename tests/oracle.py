@@ -9,8 +9,8 @@ from itertools import product
 import numpy
 import torch
 
+from geobis.blocks.probes import probes
 from geobis.designs.stream import Stream
-from geobis.geometry.probes import probes
 from geobis.kernels.reference import random_orders
 from geobis.kernels.signs import QUINTICS
 

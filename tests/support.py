@@ -134,6 +134,8 @@ def normal_vector(point, manifold, side="input"):
         return normal
     if manifold == "simplex":
         return torch.randn_like(point[..., :1]).expand_as(point)
+    if manifold == "doubly-stochastic":
+        return torch.randn_like(point[..., :1]) + torch.randn_like(point[..., :1, :])
     if manifold == "fixed-norm":
         return point * torch.randn_like(point[..., :1, :1])
     if manifold == "spd":
@@ -156,7 +158,7 @@ def random_point(manifold, shape, dtype):
     noise = torch.randn(shape, dtype=dtype) / 4
     if manifold == "spd":
         noise = noise @ noise.mH + torch.eye(shape[-1]) / 2
-    if manifold == "simplex":
+    if manifold in ("simplex", "doubly-stochastic"):
         noise = noise.softmax(-1)
     return geobis.project_(noise, manifold, shape, **NEEDED.get(manifold, {}))
 

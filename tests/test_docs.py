@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import geobis
-from geobis.optim.binding.options import DEFAULTS, OPTIONAL
+from geobis.optim.options import DEFAULTS, OPTIONAL
 
 ROOT = Path(__file__).parents[1]
 BLOCKS = {

@@ -11,7 +11,7 @@ import geobis
 from geobis.kernels import cpu, reference
 from geobis.kernels.cpu import simd, threads
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep
+from geobis.kernels.operands import CellStep, Direction
 from tests.kernels.twins import Twins
 from tests.support import after, orthonormal
 
@@ -31,9 +31,9 @@ class TestAgainstTwins(Twins):
         scales, results = self.scales(like, 2, 300), []
         for module in (cpu, reference):
             points, followed = Matrices.of(point.clone()), Matrices.of(momentum / 300**0.5)
-            blend = Blend(followed, carried=[followed])
+            direction = Direction(followed, carried=[followed])
             module.turn_cells(
-                CellStep(points, blend, scales, None, 1, 1.0, 17 * step_size, "cayley")
+                CellStep(points, direction, scales, None, 1, 1.0, 17 * step_size, "cayley")
             )
             results.append([points.read(), followed.read()])
         torch.testing.assert_close(*results, atol=1e3 * torch.finfo(like.dtype).eps, rtol=0)

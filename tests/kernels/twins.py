@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from geobis.geometry.catalogue import GEOMETRIES
 from geobis.kernels import reference
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep, Mix, RowStep
+from geobis.kernels.operands import CellStep, Direction, Mix, RowStep
 from geobis.kernels.pairs import pair_count, pair_rows
+from geobis.manifolds import MANIFOLDS
 from tests import oracle
 from tests.covering import in_turn, pairs
 
@@ -137,13 +137,13 @@ class Twins:
         probes = self.random(like, count, shape[1] + 3)[:, 3:]
         # The longer case also has a half type, and two more shards that are each a copy of it.
         vectors, copies = (halved(like, vectors), 3) if count > 4 else (vectors, 1)
-        seam = "over_columns" if transposed else "over_rows"
-        seams = {seam: lambda sums: copies * sums} if copies > 1 else {}
+        axis = "over_columns" if transposed else "over_rows"
+        sums = {axis: lambda own: copies * own} if copies > 1 else {}
         generator = vectors.double() @ point.double().mT - point.double() @ vectors.double().mT
         expected = (generator @ probes.double().T).square().mean(-1).sqrt().to(like)
         for module in (kernels, reference):
             stacks = apart(point, transposed), apart(vectors, transposed)
-            assert_close(module.probe_generators(*stacks, probes, **seams) / copies, expected)
+            assert_close(module.probe_generators(*stacks, probes, **sums) / copies, expected)
             assert module is reference or stacks[0].transposed == transposed
 
     def mixes(self, like, count, kind):
@@ -170,8 +170,10 @@ class Twins:
                 other.lerp(own, shares) for own, other in zip(expected, others, strict=True)
             ]
         for module in (kernels, reference):
-            blend = Blend(apart(gradient), apart(momentum), *mixes)
-            assert_close([module.mix(blend, *normal).read(), blend.momentum.read()], expected)
+            direction = Direction(apart(gradient), apart(momentum), *mixes)
+            assert_close(
+                [module.mix(direction, *normal).read(), direction.momentum.read()], expected
+            )
 
     @in_turn(size=[each for each in CELLS for _ in "12"], transposed=[False, True], step=CELL_STEPS)
     def test_cell_step(self, kernels, like, size, step, transposed):
@@ -184,15 +186,15 @@ class Twins:
         )
         weights = torch.arange(1.0, count + 1, dtype=torch.float64, device=like.device)
         mixes, results, size = self.mixes(like, count, kind), [], -(-rows // cells)
-        # The default's own mixes also meet a half type, and a seam that weights every product.
-        seam = self.random(like, cells, size, size).mul if kind == "each" else None
+        # The default's own mixes also meet a half type, and a hook that weights every product.
+        hook = self.random(like, cells, size, size).mul if kind == "each" else None
         stacks[2] = halved(like, stacks[2]) if kind in ("none", "each") else stacks[2]
         for module in (kernels, reference):
             points, momentum, gradient = operands = [apart(stack, transposed) for stack in stacks]
             carried = {"none": [], "two": [momentum, gradient]}.get(kind, [momentum])
-            blend = Blend(gradient, momentum if carried else None, *mixes, carried)
+            direction = Direction(gradient, momentum if carried else None, *mixes, carried)
             drawn = order, cells, weights, step_size
-            module.turn_cells(CellStep(points, blend, scales, *drawn, "cayley", signed, seam))
+            module.turn_cells(CellStep(points, direction, scales, *drawn, "cayley", signed, hook))
             if module is not reference:
                 # Nothing was copied.
                 assert gradient.parts[0].dtype is stacks[2].dtype
@@ -242,7 +244,7 @@ class Twins:
     def test_row_step(self, monkeypatch, kernels, like, way, shape, step):
         (name, retraction), (kind, step_size) = way, step
         monkeypatch.setattr(reference, "CHUNK", 200)
-        space, scales = GEOMETRIES[name](), self.scales(like, *shape[:2]) + 0.5
+        space, scales = MANIFOLDS[name](), self.scales(like, *shape[:2]) + 0.5
         stacks = [self.random(like, *shape) / (4 * shape[2]) ** 0.5 for _ in "123"]
         stacks[0] = space.project(stacks[0].tanh())
         stacks[1][:, 0] = stacks[2][:, 0] = 0
@@ -257,14 +259,14 @@ class Twins:
         for module in (kernels, reference):
             points, momentum, gradient = (apart(stack) for stack in stacks)
             points = points.at(radii)
-            blend = Blend(gradient, None if kind == "none" else momentum, *mixes)
+            direction = Direction(gradient, None if kind == "none" else momentum, *mixes)
             sizes = module.frame_sizes(space, points, gradient)
-            settled = blend._replace(momentum=blend.momentum and apart(stacks[1]))
+            settled = direction._replace(momentum=direction.momentum and apart(stacks[1]))
             mixed = [
                 module.mix_in_frame(space, points, settled),
                 (settled.momentum or points).read().clone(),
             ]
-            module.move_rows(RowStep(space, points, blend, scales, step_size, retraction))
+            module.move_rows(RowStep(space, points, direction, scales, step_size, retraction))
             results.append([points.read(), momentum.read(), sizes, *mixed])
             assert torch.equal(points.read()[:, 0], stacks[0][:, 0])
         assert_close(*results, atol=200 * torch.finfo(like.dtype).eps, rtol=0)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 import geobis
 from geobis import kernels
-from geobis.kernels import operands, reference
+from geobis.kernels import reference, widths
 from tests.support import DESIGNS, RETRACTIONS, assert_identical, build, loss_at, train
 
 
@@ -74,7 +74,7 @@ def test_the_table_of_what_mps_lacks_is_read():
 def test_the_fallback_needs_nothing_that_mps_lacks(monkeypatch, options):
     expected = train(*build(lr=1e-3, **options), range(2))
     monkeypatch.setattr(kernels, "_select", lambda *_: reference)
-    monkeypatch.setattr(operands, "LIMITED_DEVICES", ("cpu",))
+    monkeypatch.setattr(widths, "LIMITED_DEVICES", ("cpu",))
     model, optimizer = build(lr=1e-3, **options)
     for step in range(2):
         optimizer.zero_grad()
@@ -100,7 +100,7 @@ def test_the_older_tf32_switch_which_tunable_products_read_is_off_in_a_step(monk
     model, optimizer = build()
     seen, settings = [], (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul)
     monkeypatch.setattr(
-        geobis.optim.program, "step", lambda *_: seen.append(settings[0].allow_tf32)
+        geobis.optim.sampled.step, "sampled_step", lambda *_: seen.append(settings[0].allow_tf32)
     )
     torch.set_float32_matmul_precision(precision)
     try:

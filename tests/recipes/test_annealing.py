@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import geobis
 from tests.kernels.launches import as_on_a_gpu, captured
-from tests.optim.test_checkpoints import saved_and_loaded
+from tests.optim.stored.test_checkpoints import saved_and_loaded
 from tests.support import assert_identical
 
 STEPS = 20

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import geobis
-from tests.optim.test_checkpoints import saved_and_loaded
+from tests.optim.stored.test_checkpoints import saved_and_loaded
 from tests.recipes.test_muon import language_model
 from tests.support import assert_identical
 

@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 
 import geobis
-from tests.optim.test_checkpoints import saved_and_loaded, tensors
+from tests.optim.stored.test_checkpoints import saved_and_loaded, tensors
 from tests.support import assert_identical
 
 DECODER = {

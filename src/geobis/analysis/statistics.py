@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 
 from geobis.analysis.variances import weighted_norms
-from geobis.designs.base import Allowance, Cells, Draw, Population, Sample
+from geobis.blocks.base import Blocks
+from geobis.designs.base import Budget, Cells, Draw, Population, Sample
 from geobis.designs.catalogue import DESIGNS
 from geobis.designs.independent import water_filled
-from geobis.geometry.base import Blocks
-from geobis.kernels.operands import widen
+from geobis.kernels.widths import widen
 
 
 def step_statistics(
-    parts: Sequence[Blocks], population: Population, design: str, allowance: Allowance, draw: Draw
+    parts: Sequence[Blocks], population: Population, design: str, budget: Budget, draw: Draw
 ) -> dict[str, float]:
     """The number of blocks drawn, and the second moment, alone and over uniform sampling's.
 
@@ -32,11 +32,11 @@ def step_statistics(
         norms = torch.cat([widen(part.norms()).flatten() for part in parts])
         squares = norms.square().sum()
     expected = (
-        len(drawn.indices) if isinstance(draw, Cells) else population.matrices * allowance.budget
+        len(drawn.indices) if isinstance(draw, Cells) else population.matrices * budget.blocks
     )
     uniform = weighted = squares * total / expected
     if DESIGNS[design].water_filled:
-        probabilities = water_filled(population.scores(), allowance).flatten()
+        probabilities = water_filled(population.scores(), budget).flatten()
         weighted = (norms * weighted_norms(norms, probabilities)).sum()
     elif DESIGNS[design].scored:
         # The weight varies with the draw, so there is no closed form: this is the draw's own.

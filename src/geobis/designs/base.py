@@ -55,11 +55,13 @@ class Movable(Protocol):
         """Move along the pairs of rows that share a cell, by −step_size·weight times each."""
 
 
-class Allowance(NamedTuple):
+class Budget(NamedTuple):
     """What a design may spend on each matrix."""
 
-    budget: int
+    #: The expected number of blocks, and the least probability of any.
+    blocks: int
     floor: float = 0.0
+    #: For a partition, in their place: the most rows in a cell.
     cell_size: int = 0
 
 
@@ -126,7 +128,7 @@ Draw = Sample | Everything | Cells
 class Design:
     """A way to draw, and what it needs."""
 
-    draw: Callable[[Population, Allowance, Stream], Draw]
+    draw: Callable[[Population, Budget, Stream], Draw]
     #: Its marginals are water-filled scores.
     water_filled: bool = False
     #: It reads the score of every block.

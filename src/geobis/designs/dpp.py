@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from geobis.designs.base import Allowance, Population, Sample
+from geobis.designs.base import Budget, Population, Sample
 from geobis.designs.remainder import choose_in_proportion, draw_remainder
 from geobis.designs.stream import Stream
 
@@ -63,7 +63,7 @@ def _draw_rows(basis: np.ndarray, random: np.random.Generator) -> np.ndarray:
     return rows
 
 
-def draw_dpp(population: Population, allowance: Allowance, stream: Stream) -> Sample:
+def draw_dpp(population: Population, budget: Budget, stream: Stream) -> Sample:
     """Exactly `budget` blocks, aligned ones seldom together, weighted by realised marginals."""
     random = stream.on_host()
 
@@ -93,4 +93,4 @@ def draw_dpp(population: Population, allowance: Allowance, stream: Stream) -> Sa
             chosen[turn] = members[choose_in_proportion(chances[members].cumsum(), random.random())]
         return chosen, np.square(balanced[rows]).sum(1) * chances[chosen] / masses.numpy()[rows]
 
-    return draw_remainder(population, allowance, choose)
+    return draw_remainder(population, budget, choose)

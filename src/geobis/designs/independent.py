@@ -5,27 +5,27 @@ import math
 import torch
 from torch import Tensor
 
-from geobis.designs.base import Allowance, Population, Sample
+from geobis.designs.base import Budget, Population, Sample
 from geobis.designs.stream import Stream
 from geobis.kernels import backend, reference
-from geobis.kernels.operands import widen
+from geobis.kernels.widths import widen
 
 
-def water_filled(scores: Tensor, allowance: Allowance) -> Tensor:
+def water_filled(scores: Tensor, budget: Budget) -> Tensor:
     """The probabilities that minimise Σ score²/probability for each row of scores."""
     # A design of fixed size needs the sum exact, which the float32 GPU kernel does not give.
     scores = widen(scores)
-    level, floor = backend(scores).water_level(scores, allowance.budget, allowance.floor)
+    level, floor = backend(scores).water_level(scores, budget.blocks, budget.floor)
     return reference.fill(scores, level[:, None], floor[:, None])
 
 
-def draw_bernoulli(population: Population, allowance: Allowance, stream: Stream) -> Sample:
+def draw_bernoulli(population: Population, budget: Budget, stream: Stream) -> Sample:
     """Take each block with its water-filled probability, computed for drawn blocks only."""
     scores = population.scores()
     kernels = backend(scores)
-    level, floor = kernels.water_level(scores, allowance.budget, allowance.floor)
+    level, floor = kernels.water_level(scores, budget.blocks, budget.floor)
     padded = population.takes_padding and kernels.ASYNCHRONOUS
-    expected = population.matrices * allowance.budget if padded else None
+    expected = population.matrices * budget.blocks if padded else None
     indices = kernels.draw_independently(scores, level, floor, stream.key(), expected)
     matrix = indices // population.count
     probabilities = reference.fill(scores.flatten()[indices], level[matrix], floor[matrix])
@@ -34,10 +34,10 @@ def draw_bernoulli(population: Population, allowance: Allowance, stream: Stream)
     return Sample(indices, probabilities)
 
 
-def draw_uniform(population: Population, allowance: Allowance, stream: Stream) -> Sample:
+def draw_uniform(population: Population, budget: Budget, stream: Stream) -> Sample:
     """Take each block with probability budget/count, in time proportional to the budget."""
-    chance = allowance.budget / population.count
-    expected = population.matrices * allowance.budget
+    chance = budget.blocks / population.count
+    expected = population.matrices * budget.blocks
     decay = math.log1p(-chance) if chance < 1 else -math.inf
     runs, reached = [], -1
     # The gaps between drawn blocks are geometric. One run nearly always reaches the end.

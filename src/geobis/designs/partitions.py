@@ -9,11 +9,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from geobis.designs.base import Allowance, Cells, Population
+from geobis.designs.base import Budget, Cells, Population
 from geobis.designs.stream import Stream
 from geobis.kernels import backend
-from geobis.kernels.operands import widen
 from geobis.kernels.pairs import pair_count, pair_rows
+from geobis.kernels.widths import widen
 
 
 def slides_cell_size(rows: int) -> int:
@@ -34,12 +34,12 @@ def partition_weight(rows: int, cell_size: int) -> tuple[int, float]:
     return cells, pair_count(rows) / max(inside, 1)
 
 
-def draw_partition(population: Population, allowance: Allowance, stream: Stream) -> Cells:
+def draw_partition(population: Population, budget: Budget, stream: Stream) -> Cells:
     """A uniform partition into nearly equal cells. It needs no score."""
     rows, like, keys = population.rows, population.like, stream.keys()
     each = population.matrices // len(keys)
     order = backend(like).random_orders(keys, each, rows, like, stream.turn)
-    return Cells(order, *partition_weight(rows, allowance.cell_size))
+    return Cells(order, *partition_weight(rows, budget.cell_size))
 
 
 def _choose(weights: Tensor, uniform: Tensor) -> Tensor:
@@ -49,13 +49,13 @@ def _choose(weights: Tensor, uniform: Tensor) -> Tensor:
     return chosen[:, 0].clamp(max=weights.shape[1] - 1)
 
 
-def draw_weighted_partition(population: Population, allowance: Allowance, stream: Stream) -> Cells:
+def draw_weighted_partition(population: Population, budget: Budget, stream: Stream) -> Cells:
     """A partition with probability in proportion to the scores inside its cells.
 
     One pair is drawn in proportion to its score, and the partition is completed uniformly.
     """
     scores, matrices = widen(population.scores()), population.matrices
-    order, cells, _ = draw_partition(population, allowance, stream)
+    order, cells, _ = draw_partition(population, budget, stream)
     pair = pair_rows(_choose(scores, stream.uniform(matrices, scores)), population.rows)
 
     edges = torch.arange(cells + 1, device=order.device) * population.rows // cells

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from geobis.designs.base import Allowance, Population, Sample
+from geobis.designs.base import Budget, Population, Sample
 from geobis.designs.independent import water_filled
 from geobis.designs.stream import Stream
 
@@ -63,15 +63,15 @@ def _duel(probabilities: Tensor, budget: int, uniform: Tensor) -> Tensor:
     return torch.cat([winners, carriers[rounded_up, -1]])
 
 
-def draw_pivotal(population: Population, allowance: Allowance, stream: Stream) -> Sample:
+def draw_pivotal(population: Population, budget: Budget, stream: Stream) -> Sample:
     """Exactly `budget` blocks with water-filled marginals, in one pass."""
-    probabilities = water_filled(population.scores(), allowance)
+    probabilities = water_filled(population.scores(), budget)
     uniform = stream.uniform(probabilities.numel(), probabilities).view_as(probabilities)
     if population.clustered:
         order = visiting_order(population)
-        places = _duel(probabilities.gather(1, order), allowance.budget, uniform)
+        places = _duel(probabilities.gather(1, order), budget.blocks, uniform)
         indices = places - places % population.count + order.flatten()[places]
     else:
-        indices = _duel(probabilities, allowance.budget, uniform)
+        indices = _duel(probabilities, budget.blocks, uniform)
     indices = indices.sort().values
     return Sample(indices, probabilities.flatten()[indices])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from geobis.designs.base import Allowance, Population, Sample
+from geobis.designs.base import Budget, Population, Sample
 from geobis.designs.independent import water_filled
 
 #: From flat indices, their probabilities in (0, 1) and the number to draw: the positions drawn,
@@ -13,9 +13,9 @@ from geobis.designs.independent import water_filled
 Chooser = Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 
-def draw_remainder(population: Population, allowance: Allowance, choose: Chooser) -> Sample:
+def draw_remainder(population: Population, budget: Budget, choose: Chooser) -> Sample:
     """Take each capped block, and let `choose` spend what is left of each matrix's budget."""
-    filled = water_filled(population.scores(), allowance)
+    filled = water_filled(population.scores(), budget)
     chances = filled.cpu().numpy().astype(np.float64)
     # A block this near to certain would leave the others a mass that is only rounding.
     drawn = chances > 1 - 1e-12

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from geobis.designs.base import Allowance, Population, Sample
+from geobis.designs.base import Budget, Population, Sample
 from geobis.designs.remainder import choose_in_proportion, draw_remainder
 from geobis.designs.stream import Stream
 
 LIMIT = 4096
 
 
-def draw_sampford(population: Population, allowance: Allowance, stream: Stream) -> Sample:
+def draw_sampford(population: Population, budget: Budget, stream: Stream) -> Sample:
     """Draw S with probability ∝ Π π/(1 − π) · Σ (1 − π), both over S.
 
     Take a Bernoulli set, force in one block drawn ∝ π(1 − π), and accept if the size is right.
@@ -28,4 +28,4 @@ def draw_sampford(population: Population, allowance: Allowance, stream: Stream) 
             if len(chosen) == draws:
                 return chosen, chances[chosen]
 
-    return draw_remainder(population, allowance, choose)
+    return draw_remainder(population, budget, choose)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from geobis.designs.base import Allowance
+from geobis.designs.base import Budget
 from geobis.designs.budgets import cell_size_for, check_floor, count_blocks
 from geobis.designs.catalogue import DESIGNS, check_limit
 from geobis.designs.independent import water_filled
 from geobis.designs.stream import Stream
-from geobis.kernels.operands import widen
 from geobis.kernels.pairs import pair_count
+from geobis.kernels.widths import widen
 
 
 def read_scores(scores: Tensor | Sequence[float]) -> Tensor:
@@ -87,8 +87,8 @@ def water_fill(scores: Tensor | Sequence[float], budget: int | float, floor: flo
     """
     values = read_scores(scores)
     count = count_blocks(budget, len(values))
-    allowance = Allowance(count, check_floor(floor, count, len(values)))
-    return _as_precise_as(water_filled(_GivenBlocks(values).scores(), allowance)[0], values)
+    allowed = Budget(count, check_floor(floor, count, len(values)))
+    return _as_precise_as(water_filled(_GivenBlocks(values).scores(), allowed)[0], values)
 
 
 def sample(
@@ -133,6 +133,6 @@ def sample(
         )
     device = None if generator is None else generator.device
     stream = Stream((int(torch.randint(2**62, (), generator=generator, device=device)),))
-    allowance = Allowance(count, cell_size=cell_size_for(count, blocks.rows))
-    indices, probabilities = chosen.draw(blocks, allowance, stream).listed(blocks)
+    allowed = Budget(count, cell_size=cell_size_for(count, blocks.rows))
+    indices, probabilities = chosen.draw(blocks, allowed, stream).listed(blocks)
     return indices, _as_precise_as(probabilities, values)

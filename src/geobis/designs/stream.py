@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from geobis.kernels import backend
-from geobis.kernels.operands import precise
+from geobis.kernels.widths import precise
 
 
 class Stream:

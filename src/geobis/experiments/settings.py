@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 import geobis
 from geobis.experiments.errors import InputError
-from geobis.optim.binding.options import Options
+from geobis.optim.options import Options
 
 # The upper bounds are past any run that could finish, and keep the arithmetic from overflowing.
 Count = Annotated[int, Field(gt=0, lt=2**63)]

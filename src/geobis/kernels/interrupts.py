@@ -26,7 +26,8 @@ def warn_when_whole(message: str) -> None:
 class uninterrupted:
     """Deliver a Ctrl-C when the block ends. A second one does not wait.
 
-    The public `signal` wraps each handler in an enumeration, which takes a tenth of a small step.
+    It uses `_signal`, since `signal` tries to find each handler in an enumeration, and fails
+    slowly. That adds 7% to the step of a 64×64 weight.
     """
 
     def __enter__(self) -> None:

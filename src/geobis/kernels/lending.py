@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep
+from geobis.kernels.operands import CellStep, Direction
 from geobis.kernels.pairs import cell_slots
 
 # A process lends each other one row in this many. A lent row costs five: the point, the momentum
@@ -58,8 +58,8 @@ def _send(stacks: list[Tensor], leaving: Any, arriving: Any, group: Any) -> None
         stack[matrices, arriving[0]] = rows
 
 
-def turn_cells(whole: CellStep, points: Matrices, blend: Blend, group: Any) -> None:
-    """Take the step `whole` in expectation, on this process's `points` and `blend`."""
+def turn_cells(whole: CellStep, points: Matrices, direction: Direction, group: Any) -> None:
+    """Take the step `whole` in expectation, on this process's `points` and `direction`."""
     rank, size, rows = group.rank(), group.size(), points.rows
     # A uniform order of all rows holds one of each shard's, and independently one of the shards.
     homes, cells = whole.order // rows, -(-rows // whole.cell_size)
@@ -73,10 +73,10 @@ def turn_cells(whole: CellStep, points: Matrices, blend: Blend, group: Any) -> N
 
     # What is followed may be the user's gradient, or the momentum.
     followed, scales = (
-        points.kernels.mix(blend).read().clone(),
+        points.kernels.mix(direction).read().clone(),
         whole.scales.narrow(1, rank * rows, rows).clone(),
     )
-    stacks = points, *blend.carried
+    stacks = points, *direction.carried
     turned, lent, guests = [matrices.read() for matrices in stacks], traffic(1), traffic(-1)
     _send([*turned, followed, scales[..., None]], lent, guests, group)
     relative, (points, *carried) = (
@@ -84,10 +84,10 @@ def turn_cells(whole: CellStep, points: Matrices, blend: Blend, group: Any) -> N
         map(Matrices.of, turned),
     )
     step = whole._replace(points=points, scales=scales, order=order, cells=cells)
-    blend = Blend(Matrices.of(followed), carried=carried)
+    direction = Direction(Matrices.of(followed), carried=carried)
     # A sign has no size for a weight to restore.
     points.kernels.turn_cells(
-        step._replace(blend=blend, seam=None if whole.signed else relative.mul)
+        step._replace(direction=direction, on_products=None if whole.signed else relative.mul)
     )
     _send(turned, guests, lent, group)
     for matrices, stack in zip(stacks, turned, strict=True):

@@ -12,15 +12,16 @@ from geobis import kernels
 from geobis.kernels import HALF_TYPES, is_accelerated
 
 if TYPE_CHECKING:
-    from geobis.kernels.operands import Seam
+    from geobis.kernels.operands import AllReduce
 
 # At an address that is a multiple of this, a GPU loads several entries at once.
 ALIGNMENT = 16
+_NO_DISPATCH = Tensor.__torch_dispatch__
 
 
 def is_wrapper(tensor: Tensor) -> bool:
     """Whether a subclass stands between PyTorch and the entries. It may have no memory at all."""
-    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return type(tensor).__torch_dispatch__ is not _NO_DISPATCH
 
 
 def is_plain(tensor: Tensor, dtype: torch.dtype) -> bool:
@@ -44,11 +45,12 @@ def is_gapless(tensor: Tensor) -> bool:
 
 
 class Matrices:
-    """A stack of `shape` (count, rows, columns), of which each part holds a like share.
+    """A stack of `shape` (count, rows, columns), spread evenly over some tensors, its parts.
 
-    Kernels take on trust that the parts are plain, alike and of their size. Their own shapes do not
-    matter, and they may be in half precision, or hold each matrix `transposed`. With `radii`, one
-    for each matrix or row, they hold those multiples of the points of a manifold.
+    `read` gives the stack as one tensor, and `write` stores that back. Kernels take the parts as
+    they are, and trust that they are plain, alike and of the right size. The parts may have any
+    shape, be of half precision, or hold each matrix `transposed`. If there are `radii`, one for
+    each matrix or row, the entries are those radii times the points of a manifold.
     """
 
     def __init__(
@@ -58,12 +60,15 @@ class Matrices:
         transposed: bool = False,
         radii: Tensor | None = None,
     ) -> None:
-        self.parts, self.transposed, self.radii, first = parts, transposed, radii, parts[0]
+        first = parts[0]
+        self.parts = parts
+        self.transposed = transposed
+        self.radii = radii
         self.count, self.rows, self.columns = self.shape = tuple(shape)
         self.is_half = first.dtype in HALF_TYPES
         #: A tensor of the type in which the stack is stepped, on its device.
         self.like = first.new_empty(0, dtype=torch.float32) if self.is_half else first
-        self.kernels = kernels._select(first.device, first.dtype)
+        self.kernels = kernels.backend(first)
 
     @staticmethod
     def of(stack: Tensor) -> "Matrices":
@@ -75,8 +80,8 @@ class Matrices:
         """The same memory, as these multiples of points."""
         return Matrices(self.parts, self.shape, self.transposed, radii)
 
-    def of_members(self, chosen: Sequence[bool]) -> "Matrices":
-        """The same memory, for the chosen ones of as many equal shares."""
+    def of_weights(self, chosen: Sequence[bool]) -> "Matrices":
+        """The same memory, for the chosen ones of the weights, which hold equal shares of it."""
         stored, radii = self.stored, self.radii
         shares = stored.stacks() if self.parts[1:] else stored.stacks()[0].chunk(len(chosen))
         if radii is not None:
@@ -145,6 +150,16 @@ class Matrices:
         """Each matrix's inner product with itself, as it was when first asked for."""
         return self.inner(self)
 
+    @cached_property
+    def row_squares(self) -> Tensor:
+        """The same for each row."""
+        return self.kernels.row_products(self, self)
+
+    def row_radii(self) -> Tensor:
+        """A radius for each row, which is 1 if it has none."""
+        ones = self.like.new_ones(self.count, self.rows, dtype=self.like.dtype.to_real())
+        return ones if self.radii is None else ones * self.radii
+
     def inner(self, other: "Matrices") -> Tensor:
         """Each matrix's inner product with its fellow, of shape (count, 1), in the widest type."""
         return self.kernels.row_products(self.stored, other.stored).sum(1, keepdim=True)
@@ -154,7 +169,7 @@ class Matrices:
         self.kernels.combine(self.stored, factors, healthy=healthy)
 
     def correct(
-        self, correct: Callable[[Tensor, "Seam | None"], None], healthy: Tensor | None
+        self, correct: Callable[[Tensor, "AllReduce | None"], None], healthy: Tensor | None
     ) -> None:
         """Make nearly orthonormal columns orthonormal, given what does so to a tensor in place."""
         # Small matrices are quicker together, and on the host large ones should not be copied.

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from geobis.kernels.operands import precise
+from geobis.kernels.widths import precise
 
 
 def pair_count(rows: int) -> int:

@@ -23,8 +23,7 @@ def _device_types() -> list[str]:
 
 
 def _products_are_lowered() -> bool:
-    read = torch._C._get_fp32_precision_getter
-    return not {read("cuda", "matmul"), read("mkldnn", "matmul")} <= {"none", "ieee"}
+    return any(settings.fp32_precision not in ("none", "ieee") for settings in _PRODUCTS)
 
 
 def is_lowered() -> bool:
@@ -67,7 +66,7 @@ class full_precision(uninterrupted):
             self._modes.append(torch.inference_mode(False))
         for mode in self._modes:
             mode.__enter__()
-        torch._C._set_grad_enabled(self._recorded and self._gradients)
+        torch.set_grad_enabled(self._recorded and self._gradients)
         with _lock:
             _holders += 1
             if _products_are_lowered():
@@ -81,7 +80,7 @@ class full_precision(uninterrupted):
                 _restore_precision()
         for mode in reversed(self._modes):
             mode.__exit__(None, None, None)
-        torch._C._set_grad_enabled(self._recorded)
+        torch.set_grad_enabled(self._recorded)
         super().__exit__()
 
 

@@ -11,7 +11,7 @@ from typing import Protocol
 from torch import Tensor
 
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep, RowSpace, RowStep, Seam
+from geobis.kernels.operands import AllReduce, CellStep, Direction, RowSpace, RowStep
 
 
 class Backend(Protocol):
@@ -52,7 +52,7 @@ class Backend(Protocol):
         """
 
     def mix(
-        self, blend: Blend, points: Matrices | None = None, along: Tensor | None = None
+        self, direction: Direction, points: Matrices | None = None, along: Tensor | None = None
     ) -> Matrices:
         """Update the momentum in place, and return what is followed, which may be an operand.
 
@@ -65,14 +65,14 @@ class Backend(Protocol):
         points: Matrices,
         vectors: Matrices,
         probes: Tensor,
-        over_rows: Seam | None = None,
-        over_columns: Seam | None = None,
+        over_rows: AllReduce | None = None,
+        over_columns: AllReduce | None = None,
     ) -> Tensor:
         """Each generator row's root mean square product with the rows of `probes`.
 
-        The probes are real, each is contiguous, and their number is a multiple of four. One seam
-        takes the sums over rows, Xᴴz and Vᴴz, of shape (count, 2, probes, columns). The other takes
-        the products, which sum over columns, of shape (count, rows, probes).
+        The probes are real, each is contiguous, and their number is a multiple of four. On shards,
+        `over_rows` adds up Xᴴz and Vᴴz, of shape (count, 2, probes, columns), and `over_columns`
+        adds up the products, of shape (count, rows, probes).
         """
 
     def turn_cells(self, step: CellStep) -> None:
@@ -81,7 +81,7 @@ class Backend(Protocol):
     def sign_cells(self, vectors: Tensor, order: Tensor, cell_count: int) -> None:
         """Replace each cell's rows, cut as in a `CellStep`, by their matrix sign."""
 
-    def mix_in_frame(self, space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
+    def mix_in_frame(self, space: RowSpace, points: Matrices, direction: Direction) -> Tensor:
         """`mix`, of a gradient's coordinates and a momentum's tangent part, into new memory."""
 
     def frame_sizes(self, space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:

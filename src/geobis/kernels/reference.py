@@ -17,20 +17,19 @@ from geobis.kernels.operands import (
     JUST_GRADIENT,
     LARGEST_SMALL_CELL,
     SINGLE_PRECISION_NORM,
-    Blend,
+    AllReduce,
     CellStep,
+    Direction,
     Mix,
     RowSpace,
     RowStep,
-    Seam,
     gated,
-    precise,
-    widen,
 )
 from geobis.kernels.pairs import cell_slots
 from geobis.kernels.rotations import INCREMENTS
 from geobis.kernels.signs import matrix_sign, skew_sign
 from geobis.kernels.transfers import upload
+from geobis.kernels.widths import precise, widen
 
 ASYNCHRONOUS = False
 # Entries taken at once where temporaries of the whole size would outweigh the weight.
@@ -132,19 +131,21 @@ def mix_tensors(
     return gated(healthy, result, momentum)
 
 
-def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = None) -> Matrices:
-    stack = blend.gradient
-    if blend.momentum is None and blend.followed is JUST_GRADIENT and points is None:
+def mix(
+    direction: Direction, points: Matrices | None = None, along: Tensor | None = None
+) -> Matrices:
+    stack = direction.gradient
+    if direction.momentum is None and direction.followed is JUST_GRADIENT and points is None:
         return stack
     gradient = stack.stored.read()
     if points is not None and along is not None:
         gradient = gradient.addcmul(points.read(), along[..., None].to(gradient.dtype), value=-1)
-    if blend.momentum is None:
-        followed = gradient * _by_matrix(blend.followed.weights()[1], gradient.dtype)
+    if direction.momentum is None:
+        followed = gradient * _by_matrix(direction.followed.weights()[1], gradient.dtype)
     else:
-        momentum, weights = blend.momentum.stored.read(), (blend.followed, blend.stored)
-        followed = mix_tensors(momentum, gradient, *weights, blend.healthy)
-        blend.momentum.stored.write(momentum)
+        momentum, weights = direction.momentum.stored.read(), (direction.followed, direction.stored)
+        followed = mix_tensors(momentum, gradient, *weights, direction.healthy)
+        direction.momentum.stored.write(momentum)
         followed = followed.clone() if points and followed is momentum else followed
     return Matrices([followed], stack.shape, stack.transposed)
 
@@ -153,8 +154,8 @@ def probe_generators(
     points: Matrices,
     vectors: Matrices,
     probes: Tensor,
-    over_rows: Seam | None = None,
-    over_columns: Seam | None = None,
+    over_rows: AllReduce | None = None,
+    over_columns: AllReduce | None = None,
 ) -> Tensor:
     point, vector = points.read(), vectors.read()
     columns = probes.T.to(point.dtype)
@@ -214,7 +215,7 @@ class _Cells:
     """Takes stacks of rows apart into cells, of shape (count, cells, size, ...)."""
 
     def __init__(self, order: Tensor, cells: int, ordered: bool = False) -> None:
-        # The order of a single cell matters to a seam alone.
+        # The order of a single cell matters only to `CellStep.on_products`.
         self.whole = cells == 1 and not ordered
         if not self.whole:
             (count, rows), device = order.shape, order.device
@@ -238,7 +239,7 @@ class _Cells:
 
 def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
     """R − I for each cell."""
-    generator = generators(step.seam(products) if step.seam else products, scales)
+    generator = generators(step.on_products(products) if step.on_products else products, scales)
     if step.signed:
         generator = skew_sign(generator)
     weight = _by_matrix(step.weight)
@@ -251,14 +252,17 @@ def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
         generator = widen(generator)
     generator *= -factors.unsqueeze(-1).to(generator.real.dtype)
     increments = INCREMENTS[step.retraction](generator).to(products.dtype)
-    return gated(step.blend.healthy, increments, 0.0)
+    return gated(step.direction.healthy, increments, 0.0)
 
 
 def turn_cells(step: CellStep) -> None:
-    cells, followed = _Cells(step.order, step.cells, bool(step.seam)), mix(step.blend).read()
+    cells, followed = (
+        _Cells(step.order, step.cells, bool(step.on_products)),
+        mix(step.direction).read(),
+    )
     products = cells.take_padded(followed) @ cells.take_padded(step.points.read()).mH
     increments = _solve_cells(products, cells.take(step.scales), step)
-    for matrices in (step.points, *step.blend.carried):
+    for matrices in (step.points, *step.direction.carried):
         cells.add(stack := matrices.read(), increments @ cells.take_padded(stack))
         matrices.write(stack)
 
@@ -278,37 +282,39 @@ def _chunks(*stacks: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
     chunks = _chunks(points.points(), gradient.read())
-    return torch.cat([row_sizes(space.in_frame(*chunk)) for chunk in chunks], 1)
+    return torch.cat([row_sizes(space.coordinates(*chunk)) for chunk in chunks], 1)
 
 
-def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
-    followed, momenta = points.like.new_empty(points.shape), (blend.momentum or points).read()
+def mix_in_frame(space: RowSpace, points: Matrices, direction: Direction) -> Tensor:
+    followed, momenta = points.like.new_empty(points.shape), (direction.momentum or points).read()
     for point, gradient, momentum, target in _chunks(
-        points.points(), blend.gradient.read(), momenta, followed
+        points.points(), direction.gradient.read(), momenta, followed
     ):
-        slope = space.in_frame(point, gradient)
-        if blend.momentum is None:
-            target.copy_(slope * _by_matrix(blend.followed.weights()[1]))
+        slope = space.coordinates(point, gradient)
+        if direction.momentum is None:
+            target.copy_(slope * _by_matrix(direction.followed.weights()[1]))
         else:
             momentum.copy_(space.tangent(point, momentum))
-            target.copy_(mix_tensors(momentum, slope, blend.followed, blend.stored, None))
-    if blend.momentum is not None:
-        blend.momentum.write(momenta)
+            target.copy_(mix_tensors(momentum, slope, direction.followed, direction.stored, None))
+    if direction.momentum is not None:
+        direction.momentum.write(momenta)
     return followed
 
 
-def descend_rows(space: RowSpace, rows: Tensor, radii: Tensor, *step: Any) -> Tensor:
-    """`RowSpace.descend`, for rows that are multiples of points. One that stays keeps its bits."""
-    arrived = space.descend(points := rows / radii[..., None], *step)
+def retract_rows(space: RowSpace, rows: Tensor, radii: Tensor, *step: Any) -> Tensor:
+    """`RowSpace.retract`, for rows that are multiples of points. One that stays keeps its bits."""
+    points = rows / radii[..., None]
+    arrived = space.retract(points, *step)
     return rows.where(arrived == points, arrived * radii[..., None])
 
 
 def move_rows(step: RowStep) -> None:
-    space, points, blend, scales = step[:4]
-    table, followed = points.read(), mix_in_frame(space, points, blend).div_(scales[..., None])
-    radii = torch.ones_like(scales) * (1 if points.radii is None else points.radii)
+    space, points, direction, scales = step[:4]
+    table = points.read()
+    followed = mix_in_frame(space, points, direction).div_(scales[..., None])
+    radii = points.row_radii()
     for rows, own, tangent in _chunks(table, radii, followed):
-        rows.copy_(descend_rows(space, rows, own, tangent, step.step_size, step.retraction))
+        rows.copy_(retract_rows(space, rows, own, tangent, step.step_size, step.retraction))
     points.write(table)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from geobis.kernels.operands import decomposed, widen
+from geobis.kernels.widths import decomposed, widen
 
 # A large oblong matrix is decomposed far sooner through its Gram matrix, unless that loses digits.
 LEAST_FOR_GRAM, GRAM_CONDITION = 256, 1e4

@@ -13,10 +13,10 @@ from torch import Tensor, distributed
 
 from geobis.kernels import lending
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, Seam
+from geobis.kernels.operands import AllReduce, Direction
 
 
-def add_up(group: Any, sums: Tensor) -> Tensor:
+def all_reduce(group: Any, sums: Tensor) -> Tensor:
     """The sum over a group's processes. A contiguous tensor takes it in place."""
     distributed.all_reduce(sums := sums.contiguous(), group=group)
     return sums
@@ -43,11 +43,11 @@ class Shards(Matrices):
         raise AssertionError("Only the default step may be given shards.")
 
     def correct(
-        self, correct: Callable[[Tensor, Seam | None], None], healthy: Tensor | None
+        self, correct: Callable[[Tensor, AllReduce | None], None], healthy: Tensor | None
     ) -> None:
         for stack in self.local.stacks():
             if self.cuts_rows:
-                correct(stack, self.kernels.add_up)
+                correct(stack, self.kernels.all_reduce)
                 continue
             # Gram–Schmidt between shards: each in turn is corrected, and taken out of later ones.
             for rank in range(self.group.size()):
@@ -60,21 +60,21 @@ class Shards(Matrices):
                     stack -= panel @ (panel.mT @ stack)
 
 
-def _local_blend(blend: Any) -> Blend:
+def _local_direction(direction: Any) -> Direction:
     momentum, carried = (
-        blend.momentum and blend.momentum.local,
-        [each.local for each in blend.carried],
+        direction.momentum and direction.momentum.local,
+        [each.local for each in direction.carried],
     )
-    return blend._replace(gradient=blend.gradient.local, momentum=momentum, carried=carried)
+    return direction._replace(gradient=direction.gradient.local, momentum=momentum, carried=carried)
 
 
-def _once(seam: Seam) -> Seam:
-    """If a kernel fails past its seam, the twin comes by again, and no other process does."""
+def _once(summed: AllReduce) -> AllReduce:
+    """If a kernel fails after its all-reduce, its twin asks again, and no other process does."""
     found: list[Tensor] = []
 
     def remembered(sums: Tensor) -> Tensor:
         if not found:
-            found.append(seam(sums))
+            found.append(summed(sums))
         return found[0]
 
     return remembered
@@ -85,32 +85,34 @@ class _Kernels:
 
     def __init__(self, group: Any) -> None:
         self.group = group
-        self.add_up = partial(add_up, group)
+        self.all_reduce = partial(all_reduce, group)
 
     def row_products(self, left: Shards, right: Shards) -> Tensor:
-        return self.add_up(left.local.inner(right.local))
+        return self.all_reduce(left.local.inner(right.local))
 
     def combine(self, targets: Shards, keep: Tensor, healthy: Tensor | None) -> None:
         targets.local.scale(keep, healthy)
 
     def probe_generators(self, points: Shards, vectors: Shards, probes: Tensor) -> Tensor:
-        local, seam = points.local, _once(self.add_up)
+        local, summed = points.local, _once(self.all_reduce)
         if not points.cuts_rows:
-            return local.kernels.probe_generators(local, vectors.local, probes, None, seam)
+            return local.kernels.probe_generators(local, vectors.local, probes, None, summed)
         own = probes.narrow(1, self.group.rank() * local.rows, local.rows)
-        sizes = local.kernels.probe_generators(local, vectors.local, own, seam)
+        sizes = local.kernels.probe_generators(local, vectors.local, own, summed)
         everyones = [torch.empty_like(sizes) for _ in range(self.group.size())]
         distributed.all_gather(everyones, sizes, self.group)
         return torch.cat(everyones, 1)
 
-    def mix(self, blend: Any) -> Matrices:
-        followed = blend.gradient.local.kernels.mix(_local_blend(blend))
-        return Shards(followed, self.group, blend.gradient.cuts_rows)
+    def mix(self, direction: Any) -> Matrices:
+        followed = direction.gradient.local.kernels.mix(_local_direction(direction))
+        return Shards(followed, self.group, direction.gradient.cuts_rows)
 
     def turn_cells(self, step: Any) -> None:
-        local, blend = step.points.local, _local_blend(step.blend)
+        local, direction = step.points.local, _local_direction(step.direction)
         if step.points.cuts_rows:
-            lending.turn_cells(step, local, blend, self.group)
+            lending.turn_cells(step, local, direction, self.group)
         else:
-            seam = _once(self.add_up)
-            local.kernels.turn_cells(step._replace(points=local, blend=blend, seam=seam))
+            summed = _once(self.all_reduce)
+            local.kernels.turn_cells(
+                step._replace(points=local, direction=direction, on_products=summed)
+            )

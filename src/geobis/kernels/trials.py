@@ -8,7 +8,7 @@ from torch import Tensor
 
 from geobis.kernels import reference
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend, CellStep, Mix
+from geobis.kernels.operands import CellStep, Direction, Mix
 from geobis.kernels.variants import Form, Variant
 
 # As a share of the largest entry. Rounding stays ten times below it, and TF32 does not.
@@ -53,11 +53,13 @@ class _Scratch:
     def _order(self, rows: int) -> Tensor:
         return self._uniform(COUNT, rows).argsort().to(self.device)
 
-    def _blend(self, gradient: Matrices, momentum: Matrices | None, *others: Matrices) -> Blend:
+    def _direction(
+        self, gradient: Matrices, momentum: Matrices | None, *others: Matrices
+    ) -> Direction:
         shares = self._numbers(SINGLE, COUNT) - 0.5
         mixes = Mix(0.25, 1.0, Mix(0.75, 0.5), shares), Mix(0.5, 0.25, Mix(1.0, 0.125), shares)
         carried = [each for each in (momentum, *others) if each]
-        return Blend(gradient, momentum, *mixes, carried, shares[0] >= 0)
+        return Direction(gradient, momentum, *mixes, carried, shares[0] >= 0)
 
     def row_sizes(self, width: int = 63, form: Form = PLAIN) -> Variant:
         return (self._tensor(form, COUNT, 3, width),)
@@ -90,14 +92,14 @@ class _Scratch:
         along: torch.dtype | None = SINGLE,
     ) -> Variant:
         shape = (width, ROWS) if gradient.transposed else (ROWS, width)
-        blend = self._blend(self._stack(gradient, *shape), self._stack(momentum, *shape))
-        return blend, self._stack(points, *shape), self._numbers(along, COUNT, 1)
+        direction = self._direction(self._stack(gradient, *shape), self._stack(momentum, *shape))
+        return direction, self._stack(points, *shape), self._numbers(along, COUNT, 1)
 
     def probe_generators(
-        self, width: int = 80, points: Form = PLAIN, vectors: Form = HALF, seam: bool = False
+        self, width: int = 80, points: Form = PLAIN, vectors: Form = HALF, is_shard: bool = False
     ) -> Variant:
         stacks = self._stack(points, ROWS, width), self._stack(vectors, ROWS, width)
-        return *stacks, self._tensor(PLAIN, 4, ROWS), None, torch.neg if seam else None
+        return *stacks, self._tensor(PLAIN, 4, ROWS), None, torch.neg if is_shard else None
 
     def turn_cells(
         self,
@@ -114,7 +116,7 @@ class _Scratch:
         first, *rest = (self._stack(f, rows, width) for f in (points, gradient, momentum, *others))
         drawn = self._numbers(scales, COUNT, rows), self._order(rows), 2, 1.5
         step_sizes = self._numbers(SINGLE, COUNT) * (0.1 if signed else 0.3)
-        return (CellStep(first, self._blend(*rest), *drawn, step_sizes, "cayley", signed),)
+        return (CellStep(first, self._direction(*rest), *drawn, step_sizes, "cayley", signed),)
 
     def sign_cells(self, width: int = 80, size: int = 32, form: Form = PLAIN) -> Variant:
         rows, self.tolerance = 2 * size - 3, SIGNS_TOLERANCE

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from geobis.kernels.matrices import ALIGNMENT, Matrices
-from geobis.kernels.operands import LARGEST_SMALL_CELL, Blend, CellStep
+from geobis.kernels.operands import LARGEST_SMALL_CELL, CellStep, Direction
 
 Variant = tuple[Any, ...]
 # No kernel tells longer rows apart.
@@ -71,9 +71,11 @@ def _combine(
     return _width(targets.columns), _form(targets), keep.dtype, _form(sources), _type(gain)
 
 
-def _mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = None) -> Variant:
-    forms = map(_form, (blend.gradient, blend.momentum, points))
-    return _width(blend.gradient.stored.columns), *forms, _type(along)
+def _mix(
+    direction: Direction, points: Matrices | None = None, along: Tensor | None = None
+) -> Variant:
+    forms = map(_form, (direction.gradient, direction.momentum, points))
+    return _width(direction.gradient.stored.columns), *forms, _type(along)
 
 
 def _probe_generators(
@@ -87,10 +89,10 @@ def _probe_generators(
 
 
 def _turn_cells(step: CellStep) -> Variant:
-    points, blend = step.points, step.blend
-    others = tuple(_form(each) for each in blend.carried if each is not blend.momentum)
+    points, direction = step.points, step.direction
+    others = tuple(_form(each) for each in direction.carried if each is not direction.momentum)
     sizes = _width(points.columns), _cell_size(points.rows, step.cells)
-    forms = map(_form, (points, blend.gradient, blend.momentum))
+    forms = map(_form, (points, direction.gradient, direction.momentum))
     return *sizes, step.signed, *forms, others, step.scales.dtype
 
 

@@ -1,4 +1,4 @@
-"""The public maps: a user's points and options, brought to a manifold's `Geodesics`."""
+"""The public maps: a user's points and options, brought to the form that a manifold's maps take."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,31 +6,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geobis.geometry.catalogue import build_geometry
-from geobis.geometry.constraints import radius_of
-from geobis.geometry.hyperbolic import LARGEST_RADIUS
-from geobis.geometry.refusals import refuse
-from geobis.kernels.operands import widen
-from geobis.maps.base import Geodesics
-from geobis.maps.matrices import OnCone, OnRotations, OnSubspaces
+from geobis.constraints.constraint import radius_of
+from geobis.kernels.widths import widen
+from geobis.manifolds import MANIFOLDS, build_manifold
+from geobis.manifolds.base import Manifold
 from geobis.maps.means import frechet_mean
-from geobis.maps.vectors import InBall, OnHyperboloid, OnSimplex, OnSphere
-
-SPACES: dict[str, Geodesics] = {
-    "sphere": OnSphere(),
-    "lorentz": OnHyperboloid(),
-    "poincare": InBall(),
-    "simplex": OnSimplex(),
-    "spd": OnCone(),
-    "rotation": OnRotations(),
-    "grassmann": OnSubspaces(),
-}
+from geobis.numerics.refusals import refuse
 
 
 class _Form(NamedTuple):
-    """How the user holds what a space takes: at radius 1, in float64, along the last axes."""
+    """How the user holds the maps' points: at radius 1, in float64, along the last axes."""
 
-    space: Geodesics
+    manifold: Manifold
     radius: Tensor | float
     dim: int
     dtype: torch.dtype
@@ -43,21 +30,17 @@ class _Form(NamedTuple):
         return (found * self.radius).movedim(-1, self.dim).to(self.dtype)
 
     def restore_point(self, found: Tensor) -> Tensor:
-        if isinstance(self.space, InBall):
-            # Rounding must not carry a point onto the rim.
-            squares = found.square().sum(-1, keepdim=True) / LARGEST_RADIUS[self.dtype] ** 2
-            found = found * squares.clamp(min=1).rsqrt()
-        return self.restore(found)
+        return self.restore(self.manifold.before_rounding(found, self.dtype))
 
 
-def _radius(geometry: Any, options: dict[str, Any]) -> Tensor | float:
+def _radius(space: Manifold, options: dict[str, Any]) -> Tensor | float:
     if isinstance(curvature := options["curvature"], Tensor):
-        radius_of(geometry, options | {"curvature": 1.0})
+        radius_of(space, options | {"curvature": 1.0})
         if curvature.numel() != 1:
             raise ValueError(f"curvature has shape {tuple(curvature.shape)}. Give one number.")
         refuse(~(curvature > 0), "curvature is not positive. Learn it through exp or softplus.")
         return widen(curvature).reshape(()).rsqrt()
-    if (radius := radius_of(geometry, options)) is None:
+    if (radius := radius_of(space, options)) is None:
         raise ValueError("radius='start' is for training. Give a number.")
     return radius
 
@@ -65,26 +48,26 @@ def _radius(geometry: Any, options: dict[str, Any]) -> Tensor | float:
 def _prepared(
     given: dict[str, Tensor], manifold: str, dim: int, **scale: Any
 ) -> tuple[_Form, list[Tensor]]:
-    """The named tensors as their space takes them, or a `ValueError`. All but `u` are points."""
-    if manifold not in SPACES:
-        raise ValueError(f"manifold={manifold!r} has no such map. Use one of {list(SPACES)}.")
+    """The named tensors as their manifold takes them, or a `ValueError`. All but `u` are points."""
+    with_maps = [name for name, kind in MANIFOLDS.items() if kind.has_maps()]
+    if manifold not in with_maps:
+        raise ValueError(f"manifold={manifold!r} has no such map. Use one of {with_maps}.")
     names, tensors = " and ".join(given), list(given.values())
     if not all(isinstance(each, Tensor) for each in tensors):
         raise ValueError(f"{names} must be tensors. Convert them with torch.as_tensor.")
-    geometry = build_geometry(options := {"manifold": manifold, **scale})
-    radius, dtype = (
-        _radius(geometry, options),
-        torch.promote_types(tensors[0].dtype, tensors[-1].dtype),
-    )
-    if dtype not in geometry.dtypes:
+    options = {"manifold": manifold, **scale}
+    space = build_manifold(options)
+    radius = _radius(space, options)
+    dtype = torch.promote_types(tensors[0].dtype, tensors[-1].dtype)
+    if dtype not in space.dtypes:
         raise ValueError(
             f"manifold={manifold!r} does not take {dtype}. Convert {names} to one of "
-            f"{list(geometry.dtypes)}."
+            f"{list(space.dtypes)}."
         )
-    if dim != -1 and not geometry.rowwise:
+    if dim != -1 and not space.rowwise:
         raise ValueError(f"dim={dim!r} is for vectors, and not for matrices. Leave it out.")
-    axes = 1 if geometry.rowwise else 2
-    aligned, dim = _aligned(given, manifold, dim, axes)
+    axes = 1 if space.rowwise else 2
+    aligned, dim = _aligned(given, space, dim, axes)
     aligned = [widen(each.to(dtype)) for each in aligned]
     if isinstance(radius, Tensor) or radius != 1:
         aligned = [each / radius for each in aligned]
@@ -92,28 +75,29 @@ def _prepared(
         aligned = [torch.cat([each.real, each.imag], -1) for each in aligned]
     for (name, tensor), points in zip(given.items(), aligned, strict=True):
         if name != "u":
-            SPACES[manifold].check(
-                name, points, tensor.dtype if tensor.dtype in geometry.dtypes else dtype
+            space.check_points(
+                name, points, tensor.dtype if tensor.dtype in space.dtypes else dtype
             )
-    return _Form(SPACES[manifold], radius, dim, dtype, axes), aligned
+    return _Form(space, radius, dim, dtype, axes), aligned
 
 
 def _aligned(
-    given: dict[str, Tensor], manifold: str, dim: int, axes: int
+    given: dict[str, Tensor], space: Manifold, dim: int, axes: int
 ) -> tuple[list[Tensor], int]:
     """With the vectors along the last axis, or a basis as columns; and where that axis was."""
     tensors = list(given.values())
+    are_bases = axes == 2 and not space.square
     try:
         count = len(torch.broadcast_shapes(*(each.shape for each in tensors)))
-        wide = manifold == "grassmann" and tensors[0].shape[-2] < tensors[0].shape[-1]
+        wide = are_bases and tensors[0].shape[-2] < tensors[0].shape[-1]
         dim = -2 if wide else range(-count, 0)[dim]
         aligned = [each[(None,) * (count - each.ndim)].movedim(dim, -1) for each in tensors]
         (ends,) = {each.shape[-axes:] for each in aligned}
-        if tensors[0].ndim >= axes and (manifold == "grassmann" or ends[0] == ends[-1]):
+        if tensors[0].ndim >= axes and (are_bases or ends[0] == ends[-1]):
             return aligned, dim
     except (RuntimeError, IndexError, TypeError, ValueError):
         pass
-    held = "bases of one shape" if manifold == "grassmann" else "square matrices"
+    held = "bases of one shape" if are_bases else "square matrices"
     shapes = ", and ".join(f"{name} has shape {tuple(each.shape)}" for name, each in given.items())
     raise ValueError(
         f"{shapes}. Give {f'vectors of one length along dim={dim}' if axes == 1 else held}, in "
@@ -152,7 +136,7 @@ def distance(
         tensor([1.0986, 2.9444])
     """
     form, pair = _prepared({"x": x, "y": y}, manifold, dim, curvature=curvature, radius=radius)
-    return (form.space.distance(*pair) * form.radius).to(form.dtype.to_real())
+    return (form.manifold.distance(*pair) * form.radius).to(form.dtype.to_real())
 
 
 def expmap(
@@ -173,7 +157,7 @@ def expmap(
         tensor([0.8660, 0.5000])
     """
     form, pair = _prepared({"x": x, "u": u}, manifold, dim, curvature=curvature, radius=radius)
-    return form.restore_point(form.space.expmap(*pair))
+    return form.restore_point(form.manifold.expmap(*pair))
 
 
 def logmap(
@@ -203,12 +187,12 @@ def logmap(
         tensor([1.0000, 0.0000, 1.0000])
     """
     form, pair = _prepared({"x": x, "y": y}, manifold, dim, curvature=curvature, radius=radius)
-    form.space.check_path(pair[0], pair[1], form.dtype)
-    tangent = form.space.logmap(*pair)
+    form.manifold.check_path(pair[0], pair[1], form.dtype)
+    tangent = form.manifold.logmap(*pair)
     if not coordinates:
         return form.restore(tangent)
     flat = form._replace(dim=form.dim if form.axes == 1 else -1, dtype=form.dtype.to_real())
-    return flat.restore(form.space.coordinates(pair[0], tangent))
+    return flat.restore(form.manifold.features(pair[0], tangent))
 
 
 def mean(
@@ -250,4 +234,4 @@ def mean(
     shares = shares / shares.sum(0).abs()
     refuse(~(shares >= 0), "weights must be finite and not negative, and not all zero.")
     shares = shares[(..., *(None,) * (taken.ndim - shares.ndim))]
-    return form.restore_point(frechet_mean(form.space, taken, shares, form.axes, form.dtype))
+    return form.restore_point(frechet_mean(form.manifold, taken, shares, form.axes, form.dtype))

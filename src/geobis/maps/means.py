@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from geobis.geometry.factors import dot
-from geobis.geometry.refusals import anywhere
-from geobis.maps.base import Geodesics
-from geobis.maps.smooth import under_transformed_derivative
+from geobis.manifolds.base import Manifold
+from geobis.numerics.norms import dot
+from geobis.numerics.refusals import anywhere
+from geobis.numerics.smooth import under_transformed_derivative
 
 MOST_ITERATIONS, LONGEST_STEP, LARGEST_RATE = 500, 2.0, 10.0
 # It stops at this length of the gradient, or at the larger one if rounding allows no less.
@@ -15,18 +15,18 @@ FOR_DERIVATIVES, STALLED = 1e-13, 1e-5
 NUDGE, PATIENCE, BEST_PACE = 0.03, 5, 1e-3
 
 
-def _nudged(space: Geodesics, point: Tensor, axes: tuple[None, ...]) -> Tensor:
+def _nudged(space: Manifold, point: Tensor, axes: tuple[None, ...]) -> Tensor:
     count = torch.arange(
         point.shape[-len(axes) :].numel(), dtype=torch.float64, device=point.device
     )
     noise = (count + 1).square().sin().view(point.shape[-len(axes) :]).to(point.dtype)
     noise = noise * (1 + 1j) if point.is_complex() else noise
-    lengths = space.coordinates(point, noise).norm(dim=-1)
+    lengths = space.features(point, noise).norm(dim=-1)
     return space.expmap(point, noise * (NUDGE / lengths.masked_fill(lengths == 0, 1))[(..., *axes)])
 
 
 def frechet_mean(
-    space: Geodesics, points: Tensor, weights: Tensor, count: int, dtype: torch.dtype
+    space: Manifold, points: Tensor, weights: Tensor, count: int, dtype: torch.dtype
 ) -> Tensor:
     """Along the first axis, of points of `count` axes. The weights have as many, and sum to 1.
 

@@ -8,15 +8,15 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from geobis.geometry.constraints import project_
-from geobis.geometry.layout import is_sharded
-from geobis.geometry.refusals import is_recording
+from geobis.constraints.functions import project_
 from geobis.kernels import is_accelerated
 from geobis.kernels.precision import full_precision
 from geobis.kernels.transfers import Download
+from geobis.layout import is_sharded
 from geobis.nn.axes import Axis, Sizes, for_each_axis, paddings_of, whole
 from geobis.nn.certificate import ADVICE, Checked, correction, correction_on_device, spoilt_flag
 from geobis.nn.factors import build_kernel, factor_shapes, undo_delays_
+from geobis.numerics.refusals import is_recording
 
 
 class FactoredConvolution(nn.Module):

@@ -5,11 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geobis.geometry.constraints import tolerance_of
-from geobis.geometry.layout import is_sharded
-from geobis.geometry.refusals import anywhere, is_recording, refuse
-from geobis.kernels.operands import decomposed, widen
 from geobis.kernels.rotations import identity_like, polar_factor
+from geobis.kernels.widths import decomposed, widen
+from geobis.layout import is_sharded
+from geobis.manifolds.base import tolerance_of
+from geobis.numerics.refusals import anywhere, is_recording, refuse
 
 # An average of orthogonal matrices never stretches. Below this, they had little in common.
 LEAST_OF_AN_AVERAGE = 0.1

@@ -1,1 +1,1 @@
-"""The optimizers: which direction to follow, and the step that follows it."""
+"""The optimizers. Start at `optimizer.py`, and follow a step into `sampled`, `tiled` or `free`."""

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geobis.optim.binding.checks import Checked
-from geobis.optim.binding.members import State
-from geobis.optim.guard import Clearance
+from geobis.optim.cache import StepCache
+from geobis.optim.guard import obeys_flag
+from geobis.optim.inputs import StepInputs
+from geobis.optim.weights import States, Weight
 
 
 class Replays:
@@ -23,25 +24,13 @@ class Replays:
         #: The parameters of the last ordinary step, and those of the graphs.
         self._warm: set[Tensor] = set()
         self._captured: set[Tensor] = set()
-        #: Whatever holds tensors that the graphs read.
-        self.kept: list[object] = []
+        #: The graphs read these caches' tensors, so they must stay alive.
+        self._caches: list[StepCache] = []
 
-    def begin_capture(
-        self, members: Sequence[Checked], groups: Sequence[Mapping[str, Any]], signed: bool
-    ) -> Tensor:
-        """How far this step is beyond the host's step counts, if it can be replayed."""
-        for member in members:
-            cells = all(each.is_replayable(signed) for each in member.passes)
-            if (
-                not (cells and member.obeys_flag)
-                or member.parameter.device != members[0].parameter.device
-            ):
-                raise RuntimeError(
-                    f"{member.name}: its step cannot be captured in a CUDA graph. That takes "
-                    "unsharded weights on one GPU, with Cayley cells of at most 128 rows, or under "
-                    "Muon a fixed norm. Capture the forward and backward passes alone."
-                )
-        stepped = {member.parameter for member in members}
+    def begin_capture(self, cache: StepCache, groups: Sequence[Mapping[str, Any]]) -> Tensor:
+        """How far this step is beyond the host's step counts. It raises if no graph can hold it."""
+        _check_replayable(cache.weights)
+        stepped = {weight.parameter for weight in cache.weights}
         if stepped != self._warm or (self._captured and stepped != self._captured):
             raise RuntimeError(
                 "Take an ordinary optimizer.step() before capturing one in a CUDA graph, so that "
@@ -56,32 +45,46 @@ class Replays:
             )
         assert self._taken is not None
         self._captured = self._warm
+        self._caches.append(cache)
         return self._taken + (1 - self._counted)
 
-    def count(self, members: Sequence[Checked], clearance: Clearance) -> None:
-        """Note a step, which was captured if the clearance has a count of its own."""
-        healthy, self.counts_on_device = clearance.healthy, True
+    def count(self, weights: Sequence[Weight], inputs: StepInputs) -> None:
+        """Note a step of these weights, whether it was captured or ordinary."""
+        healthy = inputs.healthy
+        self.counts_on_device = True
         if self._captured and self._taken is not None:
             self._taken += 1 if healthy is None else healthy
-        if clearance.elapsed is not None:
+        if inputs.elapsed is not None:
             return
-        self._warm = {member.parameter for member in members}
+        self._warm = {weight.parameter for weight in weights}
         if self._captured and self._taken is not None:
             self._counted = int(self._taken)
         elif healthy is not None and (self._taken is None or self._taken.device != healthy.device):
-            # Made during a capture, it would be zeroed by each replay.
+            # If it were made during a capture, each replay would zero it.
             self._taken = healthy.new_zeros((), dtype=torch.float64)
 
-    def settle(self, states: Mapping[Tensor, State]) -> int:
+    def settle(self, states: States) -> int:
         """Add the replays to the step counts that the host keeps, and say how many there were."""
-        before = self._counted
-        if self._captured and self._taken is not None:
-            self._counted = int(self._taken)
-            for parameter in self._captured:
-                if isinstance(states[parameter].get("step"), int):
-                    states[parameter]["step"] += self._counted - before
-        return self._counted - before
+        if not self._captured or self._taken is None:
+            return 0
+        replays = int(self._taken) - self._counted
+        self._counted += replays
+        for parameter in self._captured:
+            if isinstance(states[parameter].get("step"), int):
+                states[parameter]["step"] += replays
+        return replays
 
     def cool(self) -> None:
-        """Some state is gone, so the next step cannot be captured."""
+        """Note that some state is gone, so that the next step cannot be captured."""
         self._warm = set()
+
+
+def _check_replayable(weights: Sequence[Weight]) -> None:
+    for weight in weights:
+        replayable = obeys_flag(weight) and all(plan.is_replayable for plan in weight.plans)
+        if not replayable or weight.parameter.device != weights[0].parameter.device:
+            raise RuntimeError(
+                f"{weight.name}: its step cannot be captured in a CUDA graph. That takes "
+                "unsharded weights on one GPU, with Cayley cells of at most 128 rows, or under "
+                "Muon a fixed norm. Capture the forward and backward passes alone."
+            )

@@ -1,87 +1,174 @@
-"""The step of unconstrained parameters, which is the rule's own from `torch.optim`."""
+"""The step of Euclidean, or *free*, weights. The rule hands it to a function of `torch.optim`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from geobis.geometry.layout import local_part
 from geobis.kernels import HALF_TYPES, backend
 from geobis.kernels.matrices import Matrices, is_gapless, is_wrapper
-from geobis.optim.binding.checks import Checked
-from geobis.optim.binding.members import State
-from geobis.optim.guard import Clearance
-from geobis.optim.masters import stepped_copy
-from geobis.optim.rule import Rule
+from geobis.layout import local_part
+from geobis.optim.inputs import StepInputs
+from geobis.optim.masters import drop_master
+from geobis.optim.tensors import is_regular
+from geobis.optim.weights import State, Weight
 
 
-def kind_of(member: Checked) -> tuple[Any, ...] | None:
-    """What weights must share to be stepped by operations on lists. None if it needs copies."""
-    weight: Any = member.parameter
-    if not member.regular or is_wrapper(weight) or weight.is_neg() or weight.is_conj():
-        return None
-    if weight.stride() != weight.grad.stride():
-        return None
-    if weight.dtype not in HALF_TYPES:
-        return ()
-    return (weight.dtype, weight.device) if weight.numel() and is_gapless(weight) else None
+class FreeBucket:
+    """Free weights of one type, as lists of tensors that a rule's `step_free` changes in place.
 
+    During that call it has these, with one entry for each weight:
 
-class FreeProgram:
-    """Steps weights of one kind. Those of half precision go through their masters."""
+    Attributes:
+        weights: The weights, or the masters of half-precision ones. Of a shard, this process's
+            part.
+        gradients: Of the same type, and perhaps sparse.
+        states: The weights' states. `state` and `step_counts` fill them.
+    """
 
-    def __init__(self, members: Sequence[Checked]) -> None:
-        self.members, self.parameters = members, [each.parameter for each in members]
-        self.places = [each.place for each in members]
-        self._kind, self._fresh = kind_of(members[0]), True
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        self._members = weights
+        self.parameters = [weight.parameter for weight in weights]
+        self._is_half = self.parameters[0].dtype in HALF_TYPES
+        self._is_usual = _is_usual(self.parameters[0])
+        self.is_first_step = True
+        #: Whether PyTorch's fused steps can take these tensors.
+        self.fused = False
+        self._laid_out: set[str] = set()
 
-    def run(
-        self,
-        states: Mapping[Tensor, State],
-        gradients: Sequence[Tensor],
-        rule: Rule,
-        lr: Any,
-        clearance: Clearance,
-    ) -> dict[str, float]:
-        """Take the step."""
-        own = list(map(states.__getitem__, self.parameters))
-        weights, taken = self.parameters, list(map(gradients.__getitem__, self.places))
-        for each, state in zip(self.members, own, strict=True) if self._fresh else ():
-            each.member.follow(state)
-        if self._kind and (masters := self._masters(own)):
-            weights, halves, taken = masters, taken, list(map(torch.empty_like, masters))
-            torch._foreach_copy_(taken, halves)
-        elif self._fresh or self._kind != ():
-            weights = [
-                stepped_copy(each, state, False).resolve_conj().resolve_neg()
-                for each, state in zip(self.members, own, strict=True)
-            ]
-            taken = [local_part(g).to(w.dtype) for g, w in zip(taken, weights, strict=True)]
-            if self._kind and clearance.rehearses:
-                self._masters(own)
-        if self._fresh or self._kind is None:
-            self._step, self._fresh = rule.bind_free(weights, taken, own), False
-        self._step(rule, weights, taken, own, lr, clearance)
-        if self._kind:
-            torch._foreach_copy_(self.parameters, weights)
-        elif weights is not self.parameters:
-            for parameter, weight in zip(self.parameters, weights, strict=True):
-                if weight is not parameter:
-                    parameter.copy_(weight)
-        torch.autograd.graph.increment_version(self.parameters)
+    def step(self, inputs: StepInputs) -> dict[str, float]:
+        """Gather, take the rule's step, and write back."""
+        self.inputs = inputs
+        self.lr = inputs.rate_of(self._members[0])
+        self.states = [inputs.states[parameter] for parameter in self.parameters]
+        self._gather([inputs.gradients[parameter] for parameter in self.parameters])
+        inputs.rules[self._members[0].group].step_free(self)
+        self._scatter()
+        self.is_first_step = False
+        # The user may free these before the next step.
+        del self.inputs, self.states, self.wholes, self.weights, self.gradients
         return {}
 
-    def _masters(self, states: Sequence[State]) -> list[Tensor]:
-        """With whatever was written to their weights. No list, unless all lie as their weights."""
-        by_size: dict[int, list[list[Tensor]]] = defaultdict(list)
-        for half, state in zip(self.parameters, states, strict=True):
-            master, size = state.get("master"), half.numel()
-            if master is None or master.stride() != half.stride():
-                return []
-            by_size[size].append([each.as_strided([size], [1]) for each in (master, half)])
-        for size, pairs in by_size.items():
-            stacks = (Matrices(parts, (len(pairs), 1, size)) for parts in zip(*pairs, strict=True))
-            backend(self.parameters[0]).adopt(*stacks)
-        return [state["master"] for state in states]
+    def state(self, name: str) -> list[Tensor]:
+        """Each weight's tensor for the slot of this name, which is made if it is missing."""
+        if name not in self._laid_out:
+            for member, whole, state in zip(self._members, self.wholes, self.states, strict=True):
+                _lay_out(member, whole, state, name)
+            self._laid_out.add(name)
+        tensors = [state[name] for state in self.states]
+        return tensors if self._is_usual else [local_part(tensor) for tensor in tensors]
+
+    def step_counts(self) -> list[Tensor]:
+        """Each weight's count of steps, as the tensor that `torch.optim` keeps and advances."""
+        if self.is_first_step:
+            for weight, state in zip(self.weights, self.states, strict=True):
+                count = state.get("step", 0)
+                state["step"] = torch.as_tensor(count, dtype=torch.float32, device=weight.device)
+        return [state["step"] for state in self.states]
+
+    def _gather(self, gradients: list[Tensor]) -> None:
+        if self.is_first_step:
+            for member, state in zip(self._members, self.states, strict=True):
+                member.bring_along(state)
+                if not self._is_half:
+                    drop_master(member.parameter, state)
+
+        #: As `weights`, but a sharded one is still a DTensor.
+        self.wholes = self._masters() if self._is_half else self.parameters
+        self.weights = self.wholes
+        self.gradients = gradients
+        if not self._is_usual:
+            self.wholes = [whole.resolve_conj().resolve_neg() for whole in self.wholes]
+            self.weights = [local_part(whole) for whole in self.wholes]
+            self.gradients = [local_part(each).to(self.weights[0].dtype) for each in gradients]
+        elif self._is_half:
+            self.gradients = [torch.empty_like(master) for master in self.weights]
+            torch._foreach_copy_(self.gradients, gradients)
+
+        if self.is_first_step or not self._is_usual:
+            self.fused = all(map(_can_fuse, self.weights, self.gradients))
+
+    def _scatter(self) -> None:
+        if not self._is_usual:
+            for parameter, whole in zip(self.parameters, self.wholes, strict=True):
+                if whole is not parameter:
+                    parameter.copy_(whole)
+        elif self._is_half:
+            torch._foreach_copy_(self.parameters, self.weights)
+        torch.autograd.graph.increment_version(self.parameters)
+
+    def _masters(self) -> list[Tensor]:
+        """The masters, with whatever other code has written to their weights."""
+        if not (self._is_usual and self._adopt_writes()):
+            for parameter, state in zip(self.parameters, self.states, strict=True):
+                state["master"] = _fitting_master(parameter, state)
+            if self._is_usual and self.inputs.rehearses:
+                self._adopt_writes()
+        return [state["master"] for state in self.states]
+
+    def _adopt_writes(self) -> bool:
+        """Do that in a launch for each size, if all masters exist and lie as their weights do."""
+        masters: dict[int, list[Tensor]] = defaultdict(list)
+        halves: dict[int, list[Tensor]] = defaultdict(list)
+        for half, state in zip(self.parameters, self.states, strict=True):
+            if "master" not in state or state["master"].stride() != half.stride():
+                return False
+            size = half.numel()
+            masters[size].append(state["master"].as_strided([size], [1]))
+            halves[size].append(half.as_strided([size], [1]))
+        kernels = backend(self.parameters[0])
+        for size in masters:
+            shape = len(masters[size]), 1, size
+            kernels.adopt(Matrices(masters[size], shape), Matrices(halves[size], shape))
+        return True
+
+
+def free_buckets(weights: Sequence[Weight]) -> list[FreeBucket]:
+    """Buckets for free weights that have one rate."""
+    by_kind: dict[object, list[Weight]] = defaultdict(list)
+    for weight in weights:
+        parameter = weight.parameter
+        by_kind[parameter.dtype, parameter.device, _is_usual(parameter)].append(weight)
+    return [FreeBucket(like) for like in by_kind.values()]
+
+
+def _is_usual(parameter: Any) -> bool:
+    """Whether operations on lists of tensors can take it and its gradient as they are."""
+    if not is_regular(parameter) or is_wrapper(parameter):
+        return False
+    if parameter.is_neg() or parameter.is_conj() or parameter.stride() != parameter.grad.stride():
+        return False
+    return parameter.dtype not in HALF_TYPES or (parameter.numel() > 0 and is_gapless(parameter))
+
+
+def _can_fuse(weight: Tensor, gradient: Tensor) -> bool:
+    """A fused step walks through memory, so all its operands must be laid out alike."""
+    if weight.device.type not in ("cpu", "cuda") or not weight.is_floating_point():
+        return False
+    if is_wrapper(weight) or gradient.is_sparse:
+        return False
+    return weight.stride() == gradient.stride() and is_gapless(weight)
+
+
+def _lay_out(member: Weight, whole: Tensor, state: State, name: str) -> None:
+    slot = member.slots[name]
+    if slot.free_shape:
+        if name not in state:
+            tensor = torch.empty(member.shapes[name], dtype=whole.dtype, device=whole.device)
+            state[name] = slot.fill_(tensor)
+    elif name not in state:
+        state[name] = torch.full_like(whole, slot.start)
+    elif local_part(state[name]).stride() != local_part(whole).stride():
+        # A loaded state may come from a model that was stored otherwise.
+        state[name] = torch.empty_like(whole).copy_(state[name])
+
+
+def _fitting_master(parameter: Tensor, state: State) -> Tensor:
+    """The master, with the weight's own entry wherever its entry does not round to that."""
+    master = state.get("master", parameter).float()
+    if master.stride() != parameter.stride() and is_gapless(parameter):
+        master = torch.empty_like(parameter, dtype=master.dtype).copy_(master)
+    # It is changed in place, since a CUDA graph may hold its address.
+    return master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))

@@ -11,23 +11,22 @@ from geobis.kernels.matrices import is_wrapper
 from geobis.kernels.precision import stepping
 from geobis.kernels.transfers import is_capturing
 from geobis.optim import annealing
-from geobis.optim.bind import Binding, Stamps, stamp
-from geobis.optim.binding.checks import check_state
-from geobis.optim.binding.fingerprints import fingerprint
-from geobis.optim.binding.groups import Group, about, plan_new_group, replan, warn_of_saturation
-from geobis.optim.binding.members import members_of
-from geobis.optim.binding.options import (
+from geobis.optim.cache import StepCache
+from geobis.optim.capture import Replays
+from geobis.optim.groups import about, plan_new_group, replan, warn_of_saturation
+from geobis.optim.guard import warn_of_skip
+from geobis.optim.inputs import StepInputs
+from geobis.optim.options import (
     DEFAULTS,
-    SWITCHES,
+    Group,
     check_group_keys,
     check_keywords,
     check_keywords_fit,
     optional_options,
     plain,
+    rate_of,
 )
-from geobis.optim.capture import Replays
-from geobis.optim.guard import warn_of_skip
-from geobis.optim.rule import Rule, rate_of
+from geobis.optim.rule import Rule
 from geobis.optim.stored.checkpoints import checked
 from geobis.optim.stored.formats import (
     FORMAT_VERSION,
@@ -38,16 +37,21 @@ from geobis.optim.stored.formats import (
     trimmed,
 )
 from geobis.optim.stored.resetting import forget, forget_rows
+from geobis.optim.tensors import check_state
 from geobis.optim.tiled.whiteners import as_stored
+from geobis.optim.weights import weights_of
+from geobis.optim.writes import WriteWatch, stamp_of
 
 
 class ManifoldOptimizer(torch.optim.Optimizer):
-    """The base of `SGD`, `Adam` and `Muon`. A subclass gives its rule and its stored name."""
+    """The base of `SGD`, `Adam` and `Muon`."""
 
+    #: A subclass sets these two: its rule, and the name under which its state is stored.
     _rule: ClassVar[type[Rule]]
     _kind: ClassVar[str]
 
     def __init__(self, params: Any, defaults: Group, options: Any) -> None:
+        """`defaults` has the rule's hyperparameters, and `options` the user's other keywords."""
         check_keywords(options, [*defaults, *DEFAULTS])
         self._forget()
         settings = {**defaults, **DEFAULTS, **options}
@@ -57,39 +61,10 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def _forget(self) -> None:
         """Drop what is derived from the groups. It is never saved, and is rebuilt on demand."""
-        self._binding: Binding | None = None
-        self._stamps: Stamps = {}
-        self._statistics: dict[str, float] = {}
+        self._cache: StepCache | None = None
+        self._writes = WriteWatch()
         self._replays = Replays()
-
-    def add_param_group(self, param_group: Group) -> None:
-        """Add a group, or raise a `ValueError` that names the parameter and the fix."""
-        manifold = param_group.get("manifold", self.defaults["manifold"])
-        check_group_keys(param_group, ["params", *self.defaults], manifold)
-        # A copy, so that the caller's group is not filled with this optimizer's defaults.
-        group = dict(param_group)
-        # The base class refuses to mix groups that have names with groups that have none.
-        groups, self.param_groups = self.param_groups, []
-        try:
-            super().add_param_group(group)
-        finally:
-            self.param_groups = groups
-        if not set(group["params"]).isdisjoint(p for each in groups for p in each["params"]):
-            raise ValueError("some parameters appear in more than one parameter group")
-        group.update({key: plain(group[key]) for key in self.defaults}, **optional_options(group))
-        group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
-        rate, usual = rate_of(group), self.defaults["lr"]
-        if isinstance(usual, Tensor) and is_accelerated(usual) and type(group["lr"]) is not Tensor:
-            # Only a tensor carries a schedule into a CUDA graph.
-            group["lr"] = torch.full_like(usual, rate)
-        rule = self._rule(group)
-        plan_new_group(group, len(self.param_groups), self.defaults, rule.signed)
-        if rule.normalised:
-            warn_of_saturation(group)
-        self.param_groups.append(group)
-        if manifold != "euclidean":
-            real = (p for p in group["params"] if not (p.is_meta or p.is_inference()))
-            self._stamps |= {parameter: stamp(parameter) for parameter in real}
+        self._statistics: dict[str, float] = {}
 
     # Unlike `torch.compiler.disable`, this does not import the compiler along with geobis.
     @torch._disable_dynamo
@@ -99,69 +74,118 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        if torch._C._len_torch_dispatch_stack() and is_wrapper(torch.empty(0)):
+        if is_wrapper(torch.empty(0)):
             raise RuntimeError(
                 "optimizer.step() needs real tensors. Call it outside FakeTensorMode."
             )
         capturing = is_capturing()
         if self._replays.counts_on_device and not capturing:
             self._settle()
-        self._statistics, groups, states = {}, self.param_groups, self.state
+        self._statistics = {}
         with stepping():
-            binding, (now, gradients) = self._binding, fingerprint(groups, states)
-            if binding is None or now != binding.fingerprint:
-                # Whatever the user changed is checked here, before any write.
-                binding = self._bind(capturing)
-            if not gradients:
-                return loss
-            if binding.irregular:
-                binding.make_readable(gradients)
-            for group in binding.groups:
-                group.read(self._rule, capturing)
-            elapsed = None
-            if capturing:
-                elapsed = self._replays.begin_capture(binding.members, groups, self._rule.signed)
-                self._replays.kept.append(binding)
-            factor = self._annealing.factor(groups, elapsed)
-            for group in binding.groups:
-                group.lr = group.scaled_lr(factor)
-            if clearance := binding.guard.inspect(gradients, elapsed):
-                if clearance.healthy is not None and not self._replays.counts_on_device:
-                    clearance = clearance._replace(rehearses=True)
-                for group in binding.groups:
-                    for program in group.programs:
-                        found = program.run(states, gradients, group.rule, group.lr, clearance)
-                        self._statistics |= found
-                if binding.tiled is not None:
-                    binding.tiled.run(states, gradients, clearance)
-                binding.note_step(groups, states)
-                if not capturing and any(group.lr for group in binding.groups):
-                    annealing.advance(groups, 1)
-                if self._replays.counts_on_device or clearance.healthy is not None:
-                    self._replays.count(binding.members, clearance)
+            cache = self._fitting_cache(capturing)
+            if cache.weights and (inputs := self._inputs(cache, capturing)):
+                for stepper in cache.steppers:
+                    self._statistics |= stepper.step(inputs)
+                self._note_step(cache, inputs)
         return loss
 
-    def _unbind(self) -> None:
-        if self._binding is not None:
-            self._stamps |= self._binding.stamps()
-            self._binding = None
-
-    def _bind(self, capturing: bool) -> Binding:
-        self._unbind()
+    def _fitting_cache(self, capturing: bool) -> StepCache:
+        """The last step's cache, or a new one. Whatever the user has changed is checked here."""
+        if self._cache is not None and self._cache.fits(self.param_groups, self.state):
+            return self._cache
+        self._drop_cache()
+        self._replan()
         if capturing:
-            # No weight can be read now.
-            self._stamps |= {p: stamp(p) for group in self.param_groups for p in group["params"]}
-        settings = [key for key in (*self.defaults, *SWITCHES) if key not in (*DEFAULTS, "lr")]
-        self._binding = Binding(self.param_groups, self.state, self._rule, settings, self._stamps)
-        return self._binding
+            # No weight can be read during a capture.
+            parameters = (each for group in self.param_groups for each in group["params"])
+            self._writes.trust({parameter: stamp_of(parameter) for parameter in parameters})
+        self._cache = StepCache(self.param_groups, self.state, self._rule, self._writes)
+        return self._cache
+
+    def _inputs(self, cache: StepCache, capturing: bool) -> StepInputs | None:
+        """What the steppers take, or None if the guard refuses the gradients."""
+        gradients = cache.gradients()
+        rates = {index: rate_of(group, capturing) for index, group in cache.groups.items()}
+        rules = {index: self._rule(group) for index, group in cache.groups.items()}
+        elapsed = self._replays.begin_capture(cache, self.param_groups) if capturing else None
+        factor = self._annealing.factor(self.param_groups, elapsed)
+        if isinstance(factor, Tensor) or factor != 1:
+            rates = {index: rate * factor for index, rate in rates.items()}
+
+        verdict = cache.guard.inspect(list(gradients.values()), capturing)
+        if verdict is None:
+            return None
+        peak, healthy = verdict
+        inputs = StepInputs(self.state, gradients, rules, rates, peak)
+        if healthy is None:
+            return inputs
+        return inputs._replace(
+            healthy=healthy,
+            found_inf=(~healthy).float(),
+            elapsed=elapsed,
+            rehearses=not self._replays.counts_on_device,
+        )
+
+    def _note_step(self, cache: StepCache, inputs: StepInputs) -> None:
+        cache.note_step(self.param_groups, self.state)
+        if inputs.elapsed is None and any(inputs.rates.values()):
+            annealing.advance(self.param_groups, 1)
+        if self._replays.counts_on_device or inputs.healthy is not None:
+            self._replays.count(cache.weights, inputs)
+
+    def _drop_cache(self) -> None:
+        if self._cache is not None:
+            self._writes.trust(self._cache.stamps())
+            self._cache = None
+
+    def _replan(self) -> None:
+        for position, group in enumerate(self.param_groups):
+            replan(group, position, self._rule.signed)
 
     def _settle(self) -> None:
         """Bring the step counts up to what the device has really done."""
         annealing.advance(self.param_groups, self._replays.settle(self.state))
-        if self._binding is not None and (culprits := self._binding.guard.settle(self.state)):
+        if self._cache is not None and (culprits := self._cache.guard.settle(self.state)):
             annealing.advance(self.param_groups, -1)
-            # Last, since the user may have made this warning an error.
+            # This comes last, since the user may have made the warning an error.
             warn_of_skip(culprits)
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group, or raise a `ValueError` that names the parameter and the fix."""
+        manifold = param_group.get("manifold", self.defaults["manifold"])
+        check_group_keys(param_group, ["params", *self.defaults], manifold)
+        group = self._with_defaults(param_group)
+        # Building the rule checks the group's hyperparameters.
+        rule = self._rule(group)
+        plan_new_group(group, len(self.param_groups), self.defaults, rule.signed)
+        if rule.normalised:
+            warn_of_saturation(group)
+        self.param_groups.append(group)
+        if manifold != "euclidean":
+            self._writes.add(group["params"])
+
+    def _with_defaults(self, param_group: Group) -> Group:
+        """A completed copy of the group. The caller's is left as it is."""
+        group = dict(param_group)
+        # The base class refuses to mix groups that have names with groups that have none.
+        groups, self.param_groups = self.param_groups, []
+        try:
+            super().add_param_group(group)
+        finally:
+            self.param_groups = groups
+        if not set(group["params"]).isdisjoint(p for each in groups for p in each["params"]):
+            raise ValueError("some parameters appear in more than one parameter group")
+        group.update({key: plain(group[key]) for key in self.defaults})
+        group.update(optional_options(group))
+        group.update(format_version=FORMAT_VERSION, optimizer=self._kind)
+
+        rate = rate_of(group)
+        usual = self.defaults["lr"]
+        if isinstance(usual, Tensor) and is_accelerated(usual) and type(group["lr"]) is not Tensor:
+            # Only a tensor carries a schedule into a CUDA graph.
+            group["lr"] = torch.full_like(usual, rate)
+        return group
 
     def reset(self, parameter: Tensor, rows: Any = None) -> None:
         """Forget the moments of a weight that you have drawn anew, or of some of its rows.
@@ -172,22 +196,22 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             rows: Indices, a slice or a mask. Under `dim=0` they count the table's columns.
         """
         self._settle()
-        for position, group in enumerate(self.param_groups):
-            replan(group, position, self._rule.signed)
-        members = members_of(self.param_groups, self._rule)
-        if not isinstance(parameter, Tensor) or parameter not in members:
+        self._replan()
+        weights = weights_of(self.param_groups, self._rule)
+        if not isinstance(parameter, Tensor) or parameter not in weights:
             raise ValueError("parameter is not one of this optimizer's. Give the tensor itself.")
         self._replays.cool()
-        self._unbind()
-        member, state = members[parameter], self.state.get(parameter, {})
+        self._drop_cache()
+        weight = weights[parameter]
+        state = self.state.get(parameter, {})
         with stepping():
-            member.follow(state)
+            weight.bring_along(state)
             if rows is None:
-                forget(member, state)
+                forget(weight, state)
                 return
-            with about(member.name):
-                check_state(member, state)
-            forget_rows(member, state, rows, self._rule.slots)
+            with about(weight.name):
+                check_state(weight, state)
+            forget_rows(weight, state, rows, self._rule.slots)
 
     def statistics(self) -> dict[str, float]:
         """Plain numbers about the last step, for the groups with `statistics=True`.
@@ -211,7 +235,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
                 for parameter, key in zip(group["params"], stored["params"], strict=True):
                     if key in saved["state"]:
                         saved["state"][key] = trimmed(as_stored(saved["state"][key], parameter))
-            saved["param_groups"] = list(map(compact, saved["param_groups"]))
+            saved["param_groups"] = [compact(group) for group in saved["param_groups"]]
 
         with self.register_state_dict_post_hook(shorten, prepend=True):
             return super().state_dict()
@@ -231,11 +255,11 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             return {**accepted, "state": others}
 
         def restore(_: object) -> None:
-            members = members_of(self.param_groups, self._rule)
+            weights = weights_of(self.param_groups, self._rule)
             for group, saved in zip(self.param_groups, accepted["param_groups"], strict=True):
                 for parameter, key in zip(group["params"], saved["params"], strict=True):
                     for name, value in accepted["state"].get(key, {}).items():
-                        self.state[parameter][name] = members[parameter].restored(name, value)
+                        self.state[parameter][name] = weights[parameter].restored(name, value)
 
         # As hooks, these run after the user's own rewrite the state, and before they read it.
         with (

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from geobis.geometry.layout import Layout, is_sharded
 from geobis.kernels.matrices import is_wrapper
+from geobis.layout import Layout, is_sharded
 
 # So many inputs of random signs give a quantised weight's norm to about a percent.
 SAMPLES = 256

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import torch
 
 from geobis.designs.catalogue import DESIGNS
-from geobis.optim.binding.members import passes_of
-from geobis.optim.binding.options import DEFAULTS
 from geobis.optim.optimizer import ManifoldOptimizer
+from geobis.optim.options import DEFAULTS
+from geobis.optim.weights import plans_of
 
 # The larger of the two budgets that are timed, as a share of the blocks.
 TIMED_SHARE = 0.2
@@ -87,10 +87,10 @@ def _water_fills(group: dict) -> bool:
 
 def _largest_budget(group: dict) -> int:
     budgets = []
-    for each in passes_of(group):
-        budgets.append(round(TIMED_SHARE * each.block_count))
-        if limit := DESIGNS[each.plan.design].limit:
-            budgets.append(limit // each.layout.count // len(group["params"]))
+    for plan in plans_of(group):
+        budgets.append(round(TIMED_SHARE * plan.block_count))
+        if limit := DESIGNS[plan.design].limit:
+            budgets.append(limit // plan.layout.count // len(group["params"]))
     return min(budgets)
 
 

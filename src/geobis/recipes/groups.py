@@ -9,11 +9,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from geobis.geometry.catalogue import GEOMETRIES
-from geobis.geometry.constraints import Constraint
-from geobis.geometry.views import STACKED
-from geobis.optim.binding.groups import about
-from geobis.optim.binding.options import constraint_of
+from geobis.constraints.constraint import Constraint
+from geobis.constraints.views import STACKED
+from geobis.manifolds import MANIFOLDS
+from geobis.optim.groups import about
+from geobis.optim.options import constraint_of
 from geobis.recipes.layers import Storage, storage_of
 from geobis.recipes.patterns import Patterns, match, names_of
 from geobis.recipes.starts import loss_in_projecting
@@ -172,8 +172,9 @@ def _as_stored(
     found: dict[str, Any] = {}
     if storage.transposed and options.get("side") in _OTHER_SIDE:
         found["side"] = _OTHER_SIDE[options["side"]]
-    geometry, shape = GEOMETRIES[options["manifold"]], options.get("shape")
-    rowwise = geometry.rowwise and not geometry.flattens
+    manifold = MANIFOLDS[options["manifold"]]
+    shape = options.get("shape")
+    rowwise = manifold.rowwise and not manifold.flattens
     table = rowwise and not (isinstance(shape, tuple) and shape[-2:-1] == (1,))
     if storage.transposed and options.get("split") and options.get("dim") is None and not table:
         # The layer's outputs are what a fused weight joins.
@@ -182,7 +183,7 @@ def _as_stored(
         return found
     if shape := storage.rows if rowwise else storage.matrices:
         return found | {"shape": shape}
-    if parameter.ndim > 2 + geometry.flattens:
+    if parameter.ndim > 2 + manifold.flattens:
         sizes = tuple(parameter.shape)
         raise ValueError(
             f"{name} has shape {sizes}, which could be one matrix or a batch. Give "

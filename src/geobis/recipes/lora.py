@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from geobis.geometry.constraints import locate
+from geobis.constraints.constraint import locate
 from geobis.kernels.precision import full_precision
-from geobis.optim.binding.groups import about
-from geobis.optim.binding.options import check_integer, check_number
+from geobis.optim.groups import about
+from geobis.optim.options import check_integer, check_number
 from geobis.recipes.adapters import (
     Adapter,
     adapters_of,

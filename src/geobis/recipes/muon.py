@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 from torch.optim.optimizer import ParamsT
 
-from geobis.geometry.layout import is_sharded
 from geobis.kernels.transfers import is_capturing
+from geobis.layout import is_sharded
 from geobis.optim import annealing
-from geobis.optim.binding.options import Options, check_number, is_on, switched_on
 from geobis.optim.optimizer import ManifoldOptimizer
+from geobis.optim.options import Options, check_number, is_on, switched_on
 from geobis.optim.rules.muon import MuonRule
 from geobis.recipes.automatic import rates
 from geobis.recipes.automatic.overrides import Overrides
@@ -183,10 +183,6 @@ class Muon(ManifoldOptimizer):
     @torch._disable_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, or warn and change nothing if a gradient is NaN or infinite."""
-        for group in self.param_groups:
-            # Where an optimizer has betas, OneCycleLR and CyclicLR take the first for its momentum.
-            if "max_momentum" in group:
-                group["momentum"] = group["betas"][0]
         waiting = _unjudged(self.param_groups)
         if waiting and self._recipe and not (is_capturing() or annealing.is_rehearsal(waiting)):
             self._recipe.judge(waiting)

@@ -7,15 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from geobis.geometry.constraints import MANIFOLDS
-from geobis.geometry.layout import FLATTENED, is_flattened
-from geobis.optim.binding.options import (
-    DEFAULTS,
-    check_group_keys,
-    check_keywords_fit,
-    plain,
-    suggestion,
-)
+from geobis.layout import FLATTENED, is_flattened
+from geobis.manifolds import MANIFOLD_NAMES
+from geobis.optim.options import DEFAULTS, check_group_keys, check_keywords_fit, plain, suggestion
 
 Patterns = str | Iterable[str] | Mapping[str, Mapping[str, Any]]
 Names = dict[Tensor, list[str]]
@@ -54,10 +48,11 @@ def match(
     chosen: dict[Tensor, tuple[str, dict[str, Any]]] = {}
     for keyword, listed in patterns.items():
         manifold = keyword.replace("_", "-")
-        if manifold not in MANIFOLDS:
+        if manifold not in MANIFOLD_NAMES:
+            hint = suggestion(manifold, [*MANIFOLD_NAMES, "exclude"])
             raise ValueError(
-                f"{keyword} is not a manifold.{suggestion(manifold, [*MANIFOLDS, 'exclude'])} Use "
-                f"one of {list(MANIFOLDS)}, and give options as {{pattern: {{option: value}}}}."
+                f"{keyword} is not a manifold.{hint} Use one of {list(MANIFOLD_NAMES)}, "
+                "and give options as {pattern: {option: value}}."
             )
         for pattern, options in _with_options(listed, manifold).items():
             for parameter in matches(pattern, manifold):

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geobis.geometry.constraints import constraint_error, project_
+from geobis.constraints.functions import constraint_error, project_
 from geobis.kernels import backend, reference, trials
 from geobis.kernels.fallback import WithFallback
 from geobis.kernels.precision import stepping

@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 from torch.linalg import matrix_norm
 
-from geobis.geometry.constraints import Constraint
-from geobis.geometry.layout import Layout
-from geobis.geometry.rotation import Rotation
-from geobis.geometry.spd import SPD
+from geobis.constraints.constraint import Constraint
 from geobis.kernels.precision import full_precision
 from geobis.kernels.rotations import identity_like
+from geobis.layout import Layout
 
 # Independent entries of deviation σ give a largest singular value near σ(√m + √n). Training leaves
 # a few directions that stand out from that.
@@ -23,29 +21,26 @@ def loss_in_projecting(
     """What the user should know before this weight is projected; a `ValueError` if it cannot be."""
     if parameter.is_inference():
         raise ValueError("it was made in inference mode, so it cannot be projected. Exclude it.")
-    rowwise = constraint.geometry.rowwise
-    losses = [_loss(parameter, manifold, each, rowwise, padding) for each in constraint.layouts]
+    losses = [_loss(parameter, manifold, constraint, each, padding) for each in constraint.layouts]
     return next(filter(None, losses), None)
 
 
 def _loss(
-    parameter: Tensor, manifold: str, layout: Layout, rowwise: bool, padding: int | None
+    parameter: Tensor, manifold: str, constraint: Constraint, layout: Layout, padding: int | None
 ) -> str | None:
     matrices = layout.read(parameter)
     if not matrices.isfinite().all():
         raise ValueError("it holds a NaN or an infinity. Initialise it first.")
+    rowwise = constraint.manifold.rowwise
     largest = matrices.abs().amax((1, 2), keepdim=True)
-    if manifold == "poincare":
-        return "rows outside the ball land on its rim, and hardly move. Start them near the origin"
-    if manifold == "simplex":
-        return "entries that land on zero hardly move. Start each row from a softmax"
-    if manifold == "spd":
-        advice = SPD().advice(parameter.dtype).rstrip(".")
-        return f"its least eigenvalues are raised, and hardly move there. {advice}"
+    if caution := constraint.manifold.caution(parameter.dtype):
+        return caution
     if manifold == "rotation" and (matrices.mT @ matrices).allclose(
         identity_like(matrices), atol=1e-4
     ):
-        raise ValueError(f"it is orthogonal, but no rotation. {Rotation().advice(parameter.dtype)}")
+        raise ValueError(
+            f"it is orthogonal, but no rotation. {constraint.manifold.advice(parameter.dtype)}"
+        )
     if manifold == "lorentz":
         return None
     empty = ~matrices.any(2) if rowwise else largest == 0

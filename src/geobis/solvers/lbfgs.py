@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from geobis.kernels.precision import full_precision
-from geobis.optim.binding.groups import warn_of_foreign_manifold
-from geobis.optim.binding.members import names_in
-from geobis.optim.binding.options import check_keywords_fit, is_on, plain
+from geobis.optim.groups import warn_of_foreign_manifold
+from geobis.optim.options import check_keywords_fit, is_on, plain
+from geobis.optim.weights import names_in
 from geobis.solvers.history import History, default_size
 from geobis.solvers.options import VIEW, check_group, check_preconditioned, check_settings
 from geobis.solvers.position import Chart, Piece, Position, pieces_of, write

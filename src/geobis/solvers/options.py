@@ -3,19 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from geobis.geometry.layout import is_sharded
 from geobis.kernels import HALF_TYPES
-from geobis.optim.binding.groups import Group, check_on_manifold
-from geobis.optim.binding.members import names_in
-from geobis.optim.binding.options import (
+from geobis.layout import is_sharded
+from geobis.manifolds import MANIFOLDS
+from geobis.optim.groups import check_on_manifold
+from geobis.optim.options import (
     DEFAULTS,
     OPTIONAL,
+    Group,
     check_group_keys,
     check_integer,
     check_number,
     check_options,
     suggestion,
 )
+from geobis.optim.weights import names_in
 
 VIEW = {key: DEFAULTS[key] for key in ("manifold", "shape", "side")}
 _COUNTS, _TOLERANCES = (
@@ -23,15 +25,7 @@ _COUNTS, _TOLERANCES = (
     ("tolerance_grad", "tolerance_change", "max_time"),
 )
 _OPTIONAL = ("max_eval", "history_size", "max_time")
-_EMBEDDED = (
-    "euclidean",
-    "orthogonal",
-    "rotation",
-    "grassmann",
-    "sphere",
-    "fixed-norm",
-    "fixed-rank",
-)
+_EMBEDDED = ["euclidean", *(name for name, kind in MANIFOLDS.items() if kind.embedded)]
 _KNOWN = (*_COUNTS, *_TOLERANCES, *VIEW, *(key for key in OPTIONAL if key != "grow_to"))
 
 
@@ -83,6 +77,6 @@ def check_preconditioned(groups: Sequence[Group]) -> None:
     for group in groups:
         if group.get("gain") or group["manifold"] not in _EMBEDDED:
             raise ValueError(
-                f"preconditioner fits the manifolds {list(_EMBEDDED)}, with no gain. The others "
+                f"preconditioner fits the manifolds {_EMBEDDED}, with no gain. The others "
                 "have a metric of their own. Leave it out."
             )

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Frame, Geometry
-from geobis.geometry.layout import Layout
 from geobis.kernels.matrices import Matrices, is_plain
-from geobis.optim.binding.options import constraint_of
+from geobis.layout import Layout
+from geobis.manifolds.base import Frame, Manifold
+from geobis.optim.options import constraint_of
 
 # In rounding units. A float32 result that was cast to float64 is further off its manifold.
 FAR_OFF = 1e4
@@ -18,76 +18,83 @@ FAR_OFF = 1e4
 Parts = list[list[Tensor]]
 
 
-class _Free(Frame):
-    def __init__(self, point: Tensor) -> None:
-        self.point = point
-
-    def coordinates(self, gradient: Tensor) -> Tensor:
-        # A closure may reuse its gradient's memory.
-        return gradient.clone()
-
-    def descend(self, tangent: Tensor, step_sizes: float | Tensor) -> Tensor:
-        return (tangent * -step_sizes).add_(self.point)
-
-
 class Piece(NamedTuple):
-    """Some matrices of a parameter, as `radii` times the point of a frame."""
+    """Some matrices of a parameter, as `radii` times `point`."""
 
     parameter: Tensor
     layout: Layout
-    #: None for a free parameter.
-    geometry: Geometry | None
-    frame: Frame
+    point: Tensor
+    #: These two are None for a free parameter.
+    manifold: Manifold | None = None
+    frame: Frame = None
     radii: Tensor | float = 1.0
     gain: bool = False
 
     def coordinates(self) -> list[Tensor]:
         """Of the parameter's gradient: along the manifold, and along the gain if there is one."""
-        gradient, point = self.parameter.grad, self.frame.point
-        if gradient is None:
-            slope = torch.zeros_like(point)
-        elif is_plain(gradient, point.dtype) and not (self.layout.transposed or self.layout.part):
-            slope = gradient.view_as(point)
-        else:
-            slope = self.layout.read(gradient.to_dense()).to(point.dtype)
+        slope = self._gradient()
+        if self.manifold is None:
+            # A closure may reuse its gradient's memory.
+            return [slope.clone()]
         if not self.gain:
-            return [self.frame.coordinates(slope)]
-        # By the point and the radius's logarithm, in which a shrinking weight stays smooth.
-        slope, axes = slope * self.radii, 2 if self.geometry and self.geometry.rowwise else (1, 2)
-        along = (slope * point.conj()).real.sum(axes, keepdim=True)
-        return [self.frame.coordinates(slope), along / self._norms()]
+            return [self.manifold.coordinates(self.frame, slope)]
+        # The variables are the point and the log-radius, in which a shrinking weight stays smooth.
+        slope = slope * self.radii
+        axes = 2 if self.manifold.rowwise else (1, 2)
+        along = (slope * self.point.conj()).real.sum(axes, keepdim=True)
+        return [self.manifold.coordinates(self.frame, slope), along / self._norms()]
+
+    def _gradient(self) -> Tensor:
+        gradient = self.parameter.grad
+        if gradient is None:
+            return torch.zeros_like(self.point)
+        is_stored_alike = not (self.layout.transposed or self.layout.part)
+        if is_stored_alike and is_plain(gradient, self.point.dtype):
+            return gradient.view_as(self.point)
+        return self.layout.read(gradient.to_dense()).to(self.point.dtype)
 
     def _norms(self) -> Tensor:
-        assert self.geometry is not None
-        points = Matrices.of(self.frame.point)
-        norms = self.geometry.products(points, points).sqrt_()[..., None]
-        return norms.masked_fill_(norms == 0, 1).to(self.frame.point.dtype.to_real())
+        assert self.manifold is not None
+        points = Matrices.of(self.point)
+        norms = self.manifold.products(points, points).sqrt_()[..., None]
+        return norms.masked_fill_(norms == 0, 1).to(self.point.dtype.to_real())
+
+    def tangent(self, parts: list[Tensor]) -> list[Tensor]:
+        """The part that is tangent here, of coordinates from other points."""
+        if self.manifold is None:
+            return parts
+        return [self.manifold.tangent(self.frame, parts[0]), *parts[1:]]
 
     def descended(self, parts: list[Tensor], step_size: float) -> "Piece":
         """The piece along −step_size times the tangent with these coordinates."""
+        if self.manifold is None:
+            return self._replace(point=(parts[0] * -step_size).add_(self.point))
         radii = self.radii
-        point = self.frame.descend(parts[0], step_size if self.gain else step_size / radii)
+        step_sizes = step_size if self.gain else step_size / radii
+        point = self.manifold.descend(self.frame, parts[0], step_sizes).contiguous()
         if self.gain:
             radii = radii * (-step_size * parts[1] / self._norms()).exp()
-        frame = self.geometry.frame(point.contiguous()) if self.geometry else _Free(point)
-        return Piece(self.parameter, self.layout, self.geometry, frame, radii, self.gain)
+        return self._replace(point=point, frame=self.manifold.frame(point), radii=radii)
 
 
 def pieces_of(parameter: Tensor, group: Mapping[str, Any]) -> list[Piece]:
     """The parameter in memory of its own, once it is on its manifold to its own precision."""
     if group["manifold"] == "euclidean":
         flat = Layout(1, 1, parameter.numel())
-        return [Piece(parameter, flat, None, _Free(flat.read(parameter).clone()))]
-    geometry, layouts, radius = constraint = constraint_of(parameter, group)
+        return [Piece(parameter, flat, flat.read(parameter).clone())]
+    constraint = constraint_of(parameter, group)
+    manifold = constraint.manifold
     # A start that is well off its manifold could have a lower loss than any point on it.
     if constraint.violation(parameter) > FAR_OFF * torch.finfo(parameter.dtype).eps:
         constraint.project_(parameter, padded=True)
     pieces = []
-    for layout in layouts:
+    for layout in constraint.layouts:
         weights = layout.read(parameter)
-        radii = radius or geometry.radii(Matrices.of(weights))[..., None]
-        frame = geometry.frame(weights / radii)
-        pieces.append(Piece(parameter, layout, geometry, frame, radii, bool(group.get("gain"))))
+        radii = constraint.radius or manifold.radii(Matrices.of(weights))[..., None]
+        point = weights / radii
+        frame = manifold.frame(point)
+        gain = bool(group.get("gain"))
+        pieces.append(Piece(parameter, layout, point, manifold, frame, radii, gain))
     return pieces
 
 
@@ -130,7 +137,7 @@ class Position:
     def tangent(self, vector: Tensor) -> Tensor:
         """The part of a vector from other points that is tangent here."""
         split = zip(self.pieces, self.chart.parts(vector), strict=True)
-        return self.chart.flat([[piece.frame.tangent(own), *gain] for piece, (own, *gain) in split])
+        return self.chart.flat([piece.tangent(parts) for piece, parts in split])
 
     def descended(self, tangent: Tensor, step_size: float) -> list[Piece]:
         """The point along −step_size·tangent."""
@@ -161,8 +168,10 @@ class Position:
 
 def write(pieces: Sequence[Piece]) -> None:
     """Give the parameters these values."""
-    for parameter, layout, _, frame, radii, _ in pieces:
-        point = frame.point if isinstance(radii, float) and radii == 1 else frame.point * radii
+    for piece in pieces:
+        parameter, layout, point = piece.parameter, piece.layout, piece.point
+        if isinstance(piece.radii, Tensor) or piece.radii != 1:
+            point = point * piece.radii
         if layout.transposed or layout.part:
             layout.write(parameter, point)
             torch.autograd.graph.increment_version(parameter)

@@ -5,7 +5,8 @@ from typing import Any, cast
 
 from torch import Tensor
 
-from geobis.optim.binding.groups import Group, permanent_options
+from geobis.optim.groups import permanent_options
+from geobis.optim.options import Group
 from geobis.solvers.history import History
 
 FORMAT_VERSION = 2

@@ -8,10 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geobis.kernels.operands import AllReduce
 from geobis.kernels.precision import rough_type
 from geobis.kernels.transposing import transposed
 from geobis.updates.scales import positive
-from geobis.updates.whitening import AddUp, alone, corrected, measured
+from geobis.updates.whitening import alone, corrected, measured
 
 # A row's norm could overflow beyond this.
 LARGEST_ENTRY = 1e15
@@ -32,7 +33,7 @@ def head_direction(
     draw: Tensor,
     betas: tuple[float, float],
     eps: float,
-    add_up: AddUp = alone,
+    all_reduce: AllReduce = alone,
 ) -> tuple[Tensor, HeadState]:
     """The direction to descend, whose entries are about as large as Adam's, and the new state."""
     (first, second), width = betas, gradient.shape[1]
@@ -49,11 +50,11 @@ def head_direction(
     strips = followed.T.unflatten(0, (count, side))
     rough = rough_type(gradient.device, gradient.dtype)
     whitened = state.whiteners.to(rough) @ strips.to(rough)
-    cells = measured(whitened, draw, add_up)
+    cells = measured(whitened, draw, all_reduce)
     whiteners = corrected(state.whiteners, cells)
 
     # Whitening turns the step, and leaves its length as it was.
-    before = add_up(torch.linalg.vector_norm(strips, dim=(1, 2), keepdim=True).square())
+    before = all_reduce(torch.linalg.vector_norm(strips, dim=(1, 2), keepdim=True).square())
     direction = whitened * (before / positive(cells.lines * cells.squares)).sqrt()
     direction = transposed(direction.view(1, count * side, len(gradient)))[0, :, :width]
     return direction, HeadState(momentum, row_rms, whiteners)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from geobis.kernels.operands import AllReduce
 from geobis.updates.scales import kept_radii
-from geobis.updates.whitening import AddUp, alone, whiten
+from geobis.updates.whitening import alone, whiten
 
 # Nesterov's look-ahead counts the newest gradient once more, and ours this many times. The step
 # then answers quickly, and the momentum can afford a longer memory.
@@ -33,11 +34,11 @@ class Tiling(NamedTuple):
     #: A gradient's tangent part is only rounding if its 1-norm is below this times the norm of
     #: the normal part.
     rounding: Tensor
-    add_up: AddUp = alone
+    all_reduce: AllReduce = alone
 
     def sums(self, *numbers: Tensor) -> Tensor:
         """For each of these, which have a number for each tile, its sum over each matrix."""
-        return self.add_up((torch.stack(numbers)[:, self.tiles] * self.real).sum(2))
+        return self.all_reduce((torch.stack(numbers)[:, self.tiles] * self.real).sum(2))
 
     def measure(self, weights: Tensor, gradients: Tensor) -> Tensor:
         """Each weight's squared norm, and its inner product with its gradient."""

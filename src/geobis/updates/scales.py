@@ -3,11 +3,20 @@
 import torch
 from torch import Tensor
 
+from geobis.kernels import working_type
+
 # A norm that is further than this from the radius that it started with was set by the user.
 RADIUS_TOLERANCE = 1e-4
 # A gain's logarithm moves at most this far in a step, and its radius stays clear of underflow.
 LONGEST_GAIN_STEP = 0.5
 RADIUS_BOUNDS = 1e-15, 1e15
+# A smaller share of a gradient cannot be told from the rounding of the sums that project it.
+ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-7}
+
+
+def rounding_of(dtype: torch.dtype) -> float:
+    """The share of a gradient of this type below which its tangent part is only rounding."""
+    return max(torch.finfo(dtype).eps, ROUNDING[working_type(dtype).to_real()])
 
 
 def positive(numbers: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ orthonormal, and corrects its rows of P.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from geobis.kernels.operands import AllReduce
 from geobis.kernels.precision import rough_type
 from geobis.kernels.transposing import transposed
 from geobis.updates.scales import positive
@@ -25,12 +25,9 @@ LONGEST_STRETCH = 2.5
 # The inverse is good for eigenvalues down to this share of a matrix's norm, and too small below.
 LEAST_EIGENVALUE = 1 / 32
 
-#: Adds up a tensor over the processes that share some matrices.
-AddUp = Callable[[Tensor], Tensor]
-
 
 def alone(sums: Tensor) -> Tensor:
-    """The `AddUp` of a single process."""
+    """The `AllReduce` of a single process."""
     return sums
 
 
@@ -76,13 +73,13 @@ def whiten(tiles: Tensor, whiteners: Tensor, draws: Tensor) -> tuple[Tensor, Ten
     return whitened * factors, whiteners
 
 
-def measured(whitened: Tensor, draw: Tensor, add_up: AddUp = alone) -> Cells:
+def measured(whitened: Tensor, draw: Tensor, all_reduce: AllReduce = alone) -> Cells:
     """The cells of a draw, which has row numbers of shape (matrices, cells, rows of a cell)."""
     *stack, side, _ = whitened.shape
     starts = torch.arange(0, math.prod(stack) * side, side, device=draw.device)
     places = starts.view(*stack, 1, 1) + draw
     rows = _rows(whitened, places)
-    products = add_up(rows @ rows.mT)
+    products = all_reduce(rows @ rows.mT)
     lengths = products.diagonal(dim1=-2, dim2=-1)
     lines = (lengths > 0).sum((-2, -1), keepdim=True)
     squares = positive(lengths.sum((-2, -1), keepdim=True) / lines.clamp(min=1))

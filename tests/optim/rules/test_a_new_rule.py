@@ -9,43 +9,58 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from geobis.geometry.base import Direction
-from geobis.optim.binding.members import Slot, each_size
+from geobis.kernels.operands import Mix
 from geobis.optim.optimizer import ManifoldOptimizer
+from geobis.optim.options import check_number
+from geobis.optim.rule import Rule
 from geobis.optim.rules.muon import MuonRule
-from geobis.optim.rules.sgd import SGDRule
-from tests.optim.test_checkpoints import saved_and_loaded
+from geobis.optim.weights import Slot, each_size
+from tests.optim.stored.test_checkpoints import saved_and_loaded
 from tests.support import after, assert_identical, build, train
 
 
-class AdaGradRule(SGDRule):
-    """Divides by the root of the summed squares, and keeps the summed gradients to show for it."""
+class AdaGradRule(Rule):
+    """Follows a momentum, over the root of the gradients' summed squares."""
 
-    slots: ClassVar = SGDRule.slots | {
-        "squares": Slot(each_size, start=0.1, required=True, nonnegative=True, by_row=True),
-        "total": Slot(),
+    slots: ClassVar = {
+        "momentum": Slot(),
+        "squares": Slot(
+            each_size, 0.1, per_side=True, required=True, nonnegative=True, by_row=True
+        ),
     }
+    free_slots: ClassVar = {"sum": Slot(start=0.1, nonnegative=True)}
     normalised = True
 
-    def advance(self, batch):
-        squares = batch.numbers("squares").add_(batch.gradient_sizes() ** 2)
-        total = batch.matrices("total")
-        total.write(total.read() + batch.gradient.read())
-        return Direction(batch.blend(*self.mixes), squares.sqrt())
+    def __init__(self, group):
+        super().__init__(group)
+        check_number("momentum", group["momentum"], below=1)
+        self.decay = group["momentum"]
+
+    def advance(self, bucket):
+        squares = bucket.numbers("squares").add_(bucket.gradient_sizes() ** 2)
+        mix = Mix(momentum=self.decay, gradient=self.sign)
+        return bucket.direction(followed=mix, stored=mix, scales=squares.sqrt())
+
+    def step_free(self, bucket):
+        operands = bucket.weights, bucket.gradients, bucket.state("sum")
+        for weight, gradient, total in zip(*operands, strict=True):
+            total += gradient**2
+            weight -= bucket.lr * self.sign * gradient / total.sqrt()
 
 
 class AdaGrad(ManifoldOptimizer):
-    _rule, _kind = AdaGradRule, "AdaGrad"
+    _rule = AdaGradRule
+    _kind = "AdaGrad"
 
     def __init__(self, params, lr, momentum=0.0, **options):
-        super().__init__(params, {"lr": lr, "momentum": momentum, "weight_decay": 0.0}, options)
+        super().__init__(params, {"lr": lr, "momentum": momentum}, options)
 
 
 def test_it_steps_by_its_formula_and_forgets_rows():
     points = geobis.project_(torch.randn(2, 5, 3).double(), "sphere", (2, 5, 3))
     weights = [nn.Parameter(point.clone()) for point in points]
     optimizer, squares = AdaGrad(weights, 0.1, manifold="sphere", retraction="qr"), 0.1
-    for gradients in (history := torch.randn(6, 2, 5, 3).double()):
+    for gradients in torch.randn(6, 2, 5, 3).double():
         weights[0].grad, weights[1].grad = gradients
         optimizer.step()
         tangent = gradients - points * (points * gradients).sum(2, keepdim=True)
@@ -53,8 +68,20 @@ def test_it_steps_by_its_formula_and_forgets_rows():
         points = nn.functional.normalize(points - 0.1 * tangent / squares.sqrt(), dim=2)
     assert_close(torch.stack(weights), points)
     optimizer.reset(weights[1], [0])
-    state, squares[1, 0], history[:, 1, 0] = optimizer.state[weights[1]], 0.1, 0
-    assert_close([state["squares"], state["total"]], [squares[1].T, history[:, 1].sum(0)])
+    squares[1, 0] = 0.1
+    assert_close(optimizer.state[weights[1]]["squares"], squares[1].T)
+
+
+def test_its_free_weights_step_as_pytorchs_do():
+    start, gradients = torch.randn(4, 3), torch.randn(5, 4, 3)
+    ours = after(start, gradients, AdaGrad, lr=0.1, manifold="euclidean")
+    theirs = after(start, gradients, torch.optim.Adagrad, lr=0.1, initial_accumulator_value=0.1)
+    assert_close(ours, theirs)
+
+
+def test_an_option_that_it_has_no_formula_for_is_refused():
+    with pytest.raises(ValueError, match="gain is not an option of this optimizer"):
+        build(AdaGrad, gain=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -73,7 +100,7 @@ def test_it_saves_and_resumes_to_the_bit(options, dtype):
     [
         (lambda state: state.pop("squares"), "lacks the squares of square.weight"),
         (lambda state: state["squares"].neg_(), "squares of square.weight is negative"),
-        (lambda state: state.update(total=torch.ones(3)), "total has shape"),
+        (lambda state: state.update(momentum=torch.ones(3)), "momentum has shape"),
     ],
 )
 def test_its_state_is_checked_as_any_other(damage, message):

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import geobis
 from geobis.kernels.signs import matrix_sign
 from tests import oracle
-from tests.optim.test_checkpoints import saved_and_loaded
+from tests.optim.stored.test_checkpoints import saved_and_loaded
 from tests.support import (
     PATTERNS,
     Network,

@@ -7,7 +7,7 @@ import geobis
 from geobis.analysis import optimal_budget
 from geobis.experiments import replicas
 from geobis.experiments.errors import InputError
-from geobis.optim.binding.members import members_of
+from geobis.optim.weights import weights_of
 
 
 def measured_costs(optimizer: Any, training_step: Callable[[], object]) -> tuple[float, ...]:
@@ -21,8 +21,8 @@ def measured_costs(optimizer: Any, training_step: Callable[[], object]) -> tuple
 def scheduled_shares(optimizer: Any) -> list[float]:
     """K* over the number of blocks, for each weight that has a schedule of its own."""
     group, shares = optimizer.param_groups[0], []
-    for member in () if group["share_budget"] else members_of([group]).values():
-        if averages := optimizer.state[member.parameter].get("schedule"):
-            count, (fixed, each, *_) = member.passes[0].block_count, group["costs"]
+    for weight in () if group["share_budget"] else weights_of([group]).values():
+        if averages := optimizer.state[weight.parameter].get("schedule"):
+            count, (fixed, each, *_) = weight.plans[0].block_count, group["costs"]
             shares.append(optimal_budget(averages[0], averages[1], fixed, each, count) / count)
     return shares

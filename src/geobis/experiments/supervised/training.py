@@ -16,7 +16,7 @@ from geobis.experiments.settings import Supervised
 from geobis.experiments.supervised.optimizers import build_optimizers, constraint_error
 from geobis.experiments.supervised.schedules import measured_costs, scheduled_shares
 from geobis.experiments.supervised.tasks import Task, build_task
-from geobis.optim.schedule import REFRESH_INTERVAL
+from geobis.optim.sampled.schedule import REFRESH_INTERVAL
 
 WARM_UP_STEPS = 2
 

@@ -19,14 +19,14 @@ from geobis.kernels.cpu.memory import (
     widened,
 )
 from geobis.kernels.cpu.simd import STRIP_BYTES
-from geobis.kernels.cpu.threads import in_parallel
+from geobis.kernels.cpu.threads import GRAIN, in_parallel
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import (
     GENERATOR_CAP,
     LARGEST_SMALL_CELL,
     SINGLE_PRECISION_NORM,
-    Blend,
     CellStep,
+    Direction,
     RowSpace,
     RowStep,
 )
@@ -35,7 +35,7 @@ from geobis.kernels.signs import skew_sign
 
 ASYNCHRONOUS = False
 # For each size of float, the unsigned integer that masks its sign.
-_WORDS = {size: np.dtype(f"u{size}").type(2 ** (8 * size - 1) - 1) for size in (2, 4, 8)}
+_SIGN_MASKS = {size: np.dtype(f"u{size}").type(2 ** (8 * size - 1) - 1) for size in (2, 4, 8)}
 
 probe_generators = partition.probe_generators
 
@@ -55,13 +55,17 @@ def random_orders(
 
 
 def peaks(tensors: Sequence[Tensor]) -> Tensor:
-    dtype, sizes = tensors[0].dtype, list(map(Tensor.numel, tensors))
-    table, words = np.array([list(map(Tensor.data_ptr, tensors)), sizes]), _WORDS[dtype.itemsize]
+    dtype = tensors[0].dtype
+    sizes = [tensor.numel() for tensor in tensors]
+    table = np.array([[tensor.data_ptr() for tensor in tensors], sizes], np.int64)
+    entries = sum(sizes)
+    mask = _SIGN_MASKS[dtype.itemsize]
     # Each share of the work has a row of its own.
-    shares, entries = torch.get_num_threads(), sum(sizes)
-    found = np.zeros((shares, len(sizes)), words.dtype)
-    in_parallel(rows.peaks, shares, entries, table, entries, words, found)
-    return torch.from_numpy(np.maximum.reduce(found)).view(dtype)
+    shares = torch.get_num_threads() if entries > GRAIN else 1
+    found = np.zeros((shares, len(sizes)), mask.dtype)
+    in_parallel(rows.peaks, shares, entries, table, entries, mask, found)
+    largest = found[0] if shares == 1 else found.max(0)
+    return torch.from_numpy(largest).view(dtype)
 
 
 def row_sizes(matrices: Tensor) -> Tensor:
@@ -121,12 +125,14 @@ def _transposed(squares: Tensor) -> Tensor:
     return result
 
 
-def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = None) -> Matrices:
-    gradient, momentum = widened(blend.gradient, torch.bfloat16), blend.momentum
+def mix(
+    direction: Direction, points: Matrices | None = None, along: Tensor | None = None
+) -> Matrices:
+    gradient, momentum = widened(direction.gradient, torch.bfloat16), direction.momentum
     if momentum is None:
-        return reference.mix(blend, points, along)
+        return reference.mix(direction, points, along)
     (count, height, width), followed = gradient.stored.shape, momentum
-    if blend.stored is not blend.followed or points:
+    if direction.stored is not direction.followed or points:
         followed = Matrices(
             [momentum.like.new_empty(gradient.shape)], gradient.shape, gradient.transposed
         )
@@ -134,7 +140,7 @@ def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = Non
         address_table(gradient, momentum, followed, points),
         (gradient.parts[0], momentum.like),
     )
-    numbers = mix_weights(blend), by_row(along, count), height, width
+    numbers = mix_weights(direction), by_row(along, count), height, width
     tasks, elements = count * height * -(-width // rows.RUN), (ELEMENTS[k.dtype] for k in kinds)
     in_parallel(mixing.mix_rows, tasks, count * height * width, places, *numbers, *elements)
     return followed
@@ -174,14 +180,14 @@ def turn_cells(step: CellStep) -> None:
     size = -(-step.points.rows // step.cells)
     if step.retraction == "cayley" and size <= LARGEST_SMALL_CELL:
         partition.turn_cells(step, size)
-    elif step.retraction == "cayley" and step.cells == 1 and not step.seam:
+    elif step.retraction == "cayley" and step.cells == 1 and not step.on_products:
         _turn_large_matrices(step)
     else:
         reference.turn_cells(step)
 
 
 def _turn_large_matrices(step: CellStep) -> None:
-    generator = mix(step.blend).read() @ step.points.tensor.mT
+    generator = mix(step.direction).read() @ step.points.tensor.mT
     arrays = [array(part) for part in (generator, _transposed(generator), step.scales)]
     in_parallel(dense.skew, step.scales.numel(), 4 * generator.numel(), *arrays)
     del arrays
@@ -190,7 +196,7 @@ def _turn_large_matrices(step: CellStep) -> None:
     step_sizes = torch.as_tensor(step.weight, dtype=torch.float64, device="cpu") * step.step_size
     norms = row_sizes(row_sizes(generator)).double() * generator.shape[1]
     factors = (GENERATOR_CAP / norms).minimum(step_sizes)
-    stacks = [matrices.tensor for matrices in (step.points, *step.blend.carried)]
+    stacks = [matrices.tensor for matrices in (step.points, *step.direction.carried)]
     for half, norm, factor, *turned in zip(
         generator, norms, factors.tolist(), *stacks, strict=True
     ):
@@ -212,38 +218,38 @@ def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
     in_parallel(whitening.sign_cells, count * cell_count, work, *arguments)
 
 
-def _tables(space: RowSpace, points: Matrices, blend: Blend) -> tuple[object, ...]:
-    assert not blend.gradient.is_half
-    places = address_table(blend.gradient, blend.momentum, points)
-    return tables.SPACES[space.name], places, by_row(points.radii, points.count)
+def _tables(space: RowSpace, points: Matrices, direction: Direction) -> tuple[object, ...]:
+    assert not direction.gradient.is_half
+    places = address_table(direction.gradient, direction.momentum, points)
+    return tables.SPACES[space.kernel_name], places, by_row(points.radii, points.count)
 
 
-def mix_in_frame(space: RowSpace, points: Matrices, blend: Blend) -> Tensor:
-    if space.name not in tables.SPACES:
-        return reference.mix_in_frame(space, points, blend)
+def mix_in_frame(space: RowSpace, points: Matrices, direction: Direction) -> Tensor:
+    if space.kernel_name not in tables.SPACES:
+        return reference.mix_in_frame(space, points, direction)
     followed = points.like.new_empty(points.shape)
-    arguments = *_tables(space, points, blend), mix_weights(blend), followed.numpy()
+    arguments = *_tables(space, points, direction), mix_weights(direction), followed.numpy()
     in_parallel(tables.mix_in_frame, points.count * points.rows, 2 * followed.numel(), *arguments)
     return followed
 
 
 def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
-    if space.name not in tables.SPACES:
+    if space.kernel_name not in tables.SPACES:
         return reference.frame_sizes(space, points, gradient)
     sizes, width = np.empty(points.shape[:2], ELEMENTS[points.like.dtype].dtype), points.columns
-    operands = _tables(space, points, Blend(gradient))
+    operands = _tables(space, points, Direction(gradient))
     blocks = points.count * -(-points.rows // tables.BLOCK)
     in_parallel(tables.frame_sizes, blocks, 2 * sizes.size * width, *operands, width, sizes)
     return torch.from_numpy(sizes)
 
 
 def move_rows(step: RowStep) -> None:
-    space, points, blend, scales, step_size, retraction = step
-    if space.name not in tables.SPACES:
+    space, points, direction, scales, step_size, retraction = step
+    if space.kernel_name not in tables.SPACES:
         reference.move_rows(step)
         return
     numbers = points.columns, step_size, *space.limits(points.like.dtype)
-    operands = *_tables(space, points, blend), mix_weights(blend), array(scales)
+    operands = *_tables(space, points, direction), mix_weights(direction), array(scales)
     blocks, work = points.count * -(-points.rows // tables.BLOCK), 4 * math.prod(points.shape)
     in_parallel(
         tables.move_rows, blocks, work, *operands, tables.RETRACTIONS.index(retraction), *numbers

@@ -1,12 +1,14 @@
 """From tensors to what a kernel can take. No address reaches a kernel by any other way."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from geobis.kernels.cpu import mixing
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend
+from geobis.kernels.operands import Direction
 
 #: Empty arrays, which tell a kernel the type of what lies at an address. uint16 is bfloat16.
 ELEMENTS: dict[torch.dtype, np.ndarray] = {
@@ -19,17 +21,17 @@ ELEMENTS: dict[torch.dtype, np.ndarray] = {
 def address_table(*operands: Matrices | None) -> np.ndarray:
     """For each operand, where each matrix starts as it is stored now. Zeros if it is absent."""
     assert operands[0] is not None
-    table = np.zeros((len(operands), count := operands[0].count), np.int64)
-    for row, matrices in enumerate(operands):
-        if matrices is None:
-            continue
-        starts = list(map(Tensor.data_ptr, matrices.parts))
-        if len(starts) == count:
-            table[row] = starts
-        else:
-            size = matrices.rows * matrices.columns * matrices.parts[0].itemsize
-            table[row] = np.add.outer(starts, np.arange(count // len(starts)) * size).ravel()
-    return table
+    count = operands[0].count
+    return np.array([_addresses(each) if each else [0] * count for each in operands], np.int64)
+
+
+def _addresses(matrices: Matrices) -> Any:
+    starts = [part.data_ptr() for part in matrices.parts]
+    if len(starts) == matrices.count:
+        return starts
+    size = matrices.rows * matrices.columns * matrices.parts[0].itemsize
+    offsets = np.arange(matrices.count // len(starts), dtype=np.int64) * size
+    return np.add.outer(np.array(starts, np.int64), offsets).ravel()
 
 
 def widened(stack: Matrices, but: torch.dtype | None = None) -> Matrices:
@@ -39,9 +41,9 @@ def widened(stack: Matrices, but: torch.dtype | None = None) -> Matrices:
     return Matrices([part.float() for part in stack.parts], stack.shape, stack.transposed)
 
 
-def mix_weights(blend: Blend) -> np.ndarray:
+def mix_weights(direction: Direction) -> np.ndarray:
     """For each matrix, the followed mix's two weights, and then the stored one's."""
-    followed, stored, count = blend.followed, blend.stored, blend.gradient.count
+    followed, stored, count = direction.followed, direction.stored, direction.gradient.count
     if followed.shares is None or followed.other is None:
         return np.array([(*followed[:2], *stored[:2])], np.float64).repeat(count, 0)
     ends = np.array(

@@ -11,7 +11,7 @@ from geobis.kernels.cpu.memory import ELEMENTS, address_table, mix_weights, wide
 from geobis.kernels.cpu.simd import STRIP_BYTES, VECTOR_BYTES
 from geobis.kernels.cpu.threads import in_parallel
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import GENERATOR_CAP, CellStep, Seam
+from geobis.kernels.operands import GENERATOR_CAP, AllReduce, CellStep
 
 QUINTICS = np.array(signs.QUINTICS)
 
@@ -25,8 +25,8 @@ def probe_generators(
     points: Matrices,
     vectors: Matrices,
     probes: Tensor,
-    over_rows: Seam | None = None,
-    over_columns: Seam | None = None,
+    over_rows: AllReduce | None = None,
+    over_columns: AllReduce | None = None,
 ) -> Tensor:
     if over_rows if points.transposed else over_columns:
         return reference.probe_generators(points, vectors, probes, over_rows, over_columns)
@@ -57,18 +57,18 @@ def probe_generators(
 
 
 def _cross(step: CellStep, products: np.ndarray) -> None:
-    assert step.seam is not None
+    assert step.on_products is not None
     real = torch.from_numpy(products[..., : step.cell_size, : step.cell_size])
-    real.copy_(step.seam(real))
+    real.copy_(step.on_products(real))
 
 
 def turn_cells(step: CellStep, size: int) -> None:
     """The Cayley step of cells of at most this size."""
-    points, blend, gradient = step.points, step.blend, step.blend.gradient
+    points, direction, gradient = step.points, step.direction, step.direction.gradient
     gradient = widened(gradient, torch.bfloat16) if gradient.is_half else gradient
-    places = address_table(gradient, blend.momentum, points, *blend.carried)
+    places = address_table(gradient, direction.momentum, points, *direction.carried)
     (count, height, width), kind = points.shape, ELEMENTS[gradient.parts[0].dtype]
-    step_sizes, weights = np.empty(count), mix_weights(blend)
+    step_sizes, weights = np.empty(count), mix_weights(direction)
     step_sizes[:] = step.weight * step.step_size
     order, scales = step.order.contiguous().numpy(), step.scales.contiguous().numpy()
     tasks, work = count * step.cells, count * height * (width + size) * (1 + size // 8)
@@ -81,16 +81,16 @@ def turn_cells(step: CellStep, size: int) -> None:
         products = np.empty((count, _spans(width), step.cells, pitch, pitch), scales.dtype)
         arguments = places, weights, order, width, kind, products
         in_parallel(bands.multiply, count * products.shape[1], work, *arguments)
-        if step.seam:
+        if step.on_products:
             products = products.sum(1, keepdims=True)
             _cross(step, products[:, 0])
         effort = 8 * tasks * size * size
         in_parallel(bands.solve, tasks, effort, products, step_sizes, order, scales, *solving)
         in_parallel(bands.update, count * -(-width // depth), work, places, order, width, products)
         return
-    held = np.zeros((count if step.seam else 0, step.cells, pitch, pitch), scales.dtype)
+    held = np.zeros((count if step.on_products else 0, step.cells, pitch, pitch), scales.dtype)
     operands = places, weights, step_sizes, order, scales, step.cells, width, *solving, kind, held
     in_parallel(cells.turn_cells, tasks, work, *operands, False)
-    if step.seam:
+    if step.on_products:
         _cross(step, held)
         in_parallel(cells.turn_cells, tasks, work, *operands, True)

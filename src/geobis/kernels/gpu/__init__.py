@@ -10,7 +10,7 @@ from torch import Tensor
 from geobis.kernels import reference
 from geobis.kernels.gpu import cells, givens, probes, rows, sampling
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import LARGEST_SMALL_CELL, Blend, CellStep
+from geobis.kernels.operands import LARGEST_SMALL_CELL, CellStep, Direction
 
 ASYNCHRONOUS = True
 
@@ -50,9 +50,11 @@ water_level = _on_its_device(sampling.water_level)
 draw_independently = _on_its_device(sampling.draw_independently)
 
 
-def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = None) -> Matrices:
-    with torch.cuda.device_of(blend.gradient.like):
-        return rows.mix(blend, points, along)
+def mix(
+    direction: Direction, points: Matrices | None = None, along: Tensor | None = None
+) -> Matrices:
+    with torch.cuda.device_of(direction.gradient.like):
+        return rows.mix(direction, points, along)
 
 
 def turn_cells(step: CellStep) -> None:

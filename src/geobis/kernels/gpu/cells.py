@@ -27,7 +27,7 @@ from geobis.kernels.gpu.parts import (
 )
 from geobis.kernels.gpu.squares import cell_rows, square
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import GENERATOR_CAP, Blend, CellStep
+from geobis.kernels.operands import GENERATOR_CAP, CellStep, Direction
 from geobis.kernels.pairs import cell_slots
 from geobis.kernels.reference import generators
 
@@ -164,23 +164,30 @@ class _Launcher:
         """Room for a padded square matrix for each cell."""
         return self.points.like.new_empty(self.grid[0], self.size, self.size)
 
-    def products(self, blend: Blend) -> Tensor:
+    def products(self, direction: Direction) -> Tensor:
         """A partial sum for each cell and span."""
         partial = self.points.like.new_empty(*self.grid, self.size, self.size)
-        stacks = [each and stack_of(each) for each in (blend.gradient, blend.momentum, self.points)]
-        operands = *stacks, weights_of(blend, "followed"), partial
+        stacks = [
+            each and stack_of(each)
+            for each in (direction.gradient, direction.momentum, self.points)
+        ]
+        operands = *stacks, weights_of(direction, "followed"), partial
         products[self.grid](*operands, *self._common, **self.options)
         return partial
 
-    def update(self, increments: Tensor, blend: Blend | None = None) -> None:
+    def update(self, increments: Tensor, direction: Direction | None = None) -> None:
         """The one launch that writes to the operands."""
-        stacks: Sequence[Matrices] = [self.points, *(blend.carried if blend else ())]
+        stacks: Sequence[Matrices] = [self.points, *(direction.carried if direction else ())]
         mixed = None
-        if blend and blend.momentum:
-            assert blend.momentum in stacks
-            stacks = [each for each in stacks if each is not blend.momentum]
-            mixed = stack_of(blend.momentum), stack_of(blend.gradient), *weights_of(blend, "stored")
-        healthy = flag_of(blend.healthy if blend else None, self.points)
+        if direction and direction.momentum:
+            assert direction.momentum in stacks
+            stacks = [each for each in stacks if each is not direction.momentum]
+            mixed = (
+                stack_of(direction.momentum),
+                stack_of(direction.gradient),
+                *weights_of(direction, "stored"),
+            )
+        healthy = flag_of(direction.healthy if direction else None, self.points)
         operands = tuple(map(stack_of, stacks)), mixed, increments, healthy
         update[self.grid](*operands, *self._common, DEPTH, **self.options)
 
@@ -199,11 +206,11 @@ def turn_cells(step: CellStep) -> None:
     """Three launches, for any number of matrices."""
     points, scales, size = step.points, step.scales.contiguous(), step.cell_size
     launcher = _Launcher(points, step.order, step.cells)
-    partial = launcher.products(step.blend)
-    if step.seam:
+    partial = launcher.products(step.direction)
+    if step.on_products:
         partial = partial.sum(1, keepdim=True)
         real = partial[:, 0, :size, :size].unflatten(0, (points.count, step.cells))
-        real.copy_(step.seam(real))
+        real.copy_(step.on_products(real))
     quintics = len(signs.QUINTICS) if step.signed else 0
     if quintics and size > LARGEST_SIGNED_CELL:
         partial, scales, quintics = _signs_as_products(partial, step), torch.ones_like(scales), 0
@@ -211,7 +218,7 @@ def turn_cells(step: CellStep) -> None:
     operands = partial, increments, launcher.order, scales, step_sizes, launcher.quintics
     sizes = points.rows, step.cells, partial.shape[1], launcher.size, quintics
     squares.cayley[launcher.grid[:1]](*operands, GENERATOR_CAP, *sizes, **launcher.options)
-    launcher.update(increments, step.blend)
+    launcher.update(increments, step.direction)
 
 
 def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
@@ -220,7 +227,7 @@ def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
     peaks = torch.linalg.vector_norm(vectors, torch.inf, (1, 2), keepdim=True)
     vectors /= peaks.clamp_(min=1e-37)
     launcher = _Launcher(stack := Matrices.of(vectors), order, cell_count)
-    grams, increments = launcher.products(Blend(stack)).sum(1), launcher.squares()
+    grams, increments = launcher.products(Direction(stack)).sum(1), launcher.squares()
     operands = grams, increments, launcher.quintics, launcher.size, len(signs.QUINTICS)
     squares.whiten[launcher.grid[:1]](*operands, **launcher.options)
     launcher.update(increments)

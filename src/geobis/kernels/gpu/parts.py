@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from geobis.kernels.matrices import ALIGNMENT, Matrices
-from geobis.kernels.operands import Blend
+from geobis.kernels.operands import Direction
 from geobis.kernels.transfers import is_capturing, upload
 
 
@@ -73,9 +73,9 @@ def number_of(value: float | Tensor, like: Matrices, factor: float = 1.0) -> tup
     return values.clone() if values.data_ptr() % ALIGNMENT else values, float(factor), 0.0
 
 
-def weights_of(blend: Blend, name: str) -> tuple[Any, ...]:
-    """The two numbers of the blend's mix of this name."""
-    mix, like = getattr(blend, name), blend.gradient
+def weights_of(direction: Direction, name: str) -> tuple[Any, ...]:
+    """The two numbers of the direction's mix of this name."""
+    mix, like = getattr(direction, name), direction.gradient
     ends = [] if mix.other is None or mix.shares is None else [*mix[:2], *mix.other[:2]]
     if not ends or any(isinstance(end, Tensor) for end in ends):
         return tuple(number_of(weight, like) for weight in mix.weights())

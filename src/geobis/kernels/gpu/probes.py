@@ -11,7 +11,7 @@ from torch import Tensor
 from geobis.kernels import reference
 from geobis.kernels.gpu.parts import kernel, locate, stack_of, tile
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Seam
+from geobis.kernels.operands import AllReduce
 
 TILE = 32
 # Rows in one program, so that a thin matrix has many programs too.
@@ -107,8 +107,8 @@ def probe_generators(
     points: Matrices,
     vectors: Matrices,
     probes: Tensor,
-    over_rows: Seam | None = None,
-    over_columns: Seam | None = None,
+    over_rows: AllReduce | None = None,
+    over_columns: AllReduce | None = None,
 ) -> Tensor:
     (count, height, width), number = points.shape, len(probes)
     stacks, transposed = (stack_of(points), stack_of(vectors)), points.transposed

@@ -8,7 +8,7 @@ from torch import Tensor
 from geobis.kernels import reference
 from geobis.kernels.gpu.parts import flag_of, kernel, locate, own, stack_of, weights_of
 from geobis.kernels.matrices import Matrices
-from geobis.kernels.operands import Blend
+from geobis.kernels.operands import Direction
 
 # The entries that a program takes at once. A narrow table has many rows in them.
 BLOCK = 2048
@@ -166,15 +166,17 @@ def mix_block(
     tl.store(followed + matrix * height * width + places, result, mask=inside)
 
 
-def mix(blend: Blend, points: Matrices | None = None, along: Tensor | None = None) -> Matrices:
-    gradient = blend.gradient
-    if blend.momentum is None:
-        return reference.mix(blend, points, along)
+def mix(
+    direction: Direction, points: Matrices | None = None, along: Tensor | None = None
+) -> Matrices:
+    gradient = direction.gradient
+    if direction.momentum is None:
+        return reference.mix(direction, points, along)
     followed = gradient.like.new_empty(gradient.stored.shape)
-    stacks = [each and stack_of(each) for each in (gradient, blend.momentum, points)]
-    weights = *weights_of(blend, "followed"), *weights_of(blend, "stored")
+    stacks = [each and stack_of(each) for each in (gradient, direction.momentum, points)]
+    weights = *weights_of(direction, "followed"), *weights_of(direction, "stored")
     along = None if along is None else _each(along, gradient)
-    operands = *stacks, weights, along, followed, flag_of(blend.healthy, gradient)
+    operands = *stacks, weights, along, followed, flag_of(direction.healthy, gradient)
     sizes = 0 if along is None else along.shape[1], *followed.shape[1:]
     mix_block[_blocks(gradient)](*operands, *sizes, BLOCK)
     return Matrices([followed], gradient.shape, gradient.transposed)

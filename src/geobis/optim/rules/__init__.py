@@ -1,1 +1,1 @@
-"""The rules, one to a file: each turns gradients into a direction, and states its formula once."""
+"""The rules, one to a file, each with its optimizer. `geobis.optim.rule` says what a rule is."""

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache, partial
-from operator import itemgetter
+from functools import lru_cache
 from typing import Any, ClassVar, Unpack
 
 import torch
@@ -11,19 +10,18 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from geobis.geometry.base import Direction
-from geobis.geometry.layout import is_sharded, local_part
-from geobis.geometry.stiefel import matrix_sizes
-from geobis.kernels.operands import Mix
-from geobis.optim.batch import Batch
-from geobis.optim.binding.members import Slot, State, each_matrix, each_point, each_size
-from geobis.optim.binding.options import Options, check_number, is_on, switched_on
-from geobis.optim.guard import Clearance
+from geobis.kernels.operands import Direction, Mix
+from geobis.numerics.norms import matrix_sizes
+from geobis.optim.free import FreeBucket
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.rule import FreeStep, Rule, lay_out
+from geobis.optim.options import Options, check_number, is_on, switched_on
+from geobis.optim.rule import Rule
+from geobis.optim.sampled.bucket import Bucket
+from geobis.optim.weights import Slot, each_matrix, each_point, each_size
 
 MEMORY = 0.99
-# The noise is measured this often.
+# A matrix's *pace* is 1 for the usual momentum, and less while its gradients are mostly noise. The
+# noise is measured this often.
 PACE_INTERVAL = 16
 # The momentum takes in this multiple of its own share of the gradient's mean square. Pure noise
 # leaves it a share of half of what it takes in, so any factor below 2 goes on slowing it down.
@@ -40,19 +38,14 @@ GAIN_SLOTS = {
     "gain_rms": Slot(each_point, nonnegative=True, by_row=True),
     "reset_step": Slot(each_point, nonnegative=True),
 }
-_FREE_STATE = itemgetter("exp_avg", "exp_avg_sq", "step")
+# Beyond this, a gradient's square may overflow.
+LARGEST_SQUARABLE = 1e15
 
 
 @lru_cache
-def _roots(decay: float, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """PyTorch takes longer to turn a number into a tensor than to multiply by it."""
-    return torch.tensor([decay**0.5, (1 - decay) ** 0.5], dtype=dtype, device="cpu").unbind()
-
-
-def gain_operands(batch: Batch) -> tuple[Any, ...]:
-    """Those of `AdamRule.relative_gain_step`."""
-    moments = batch.numbers("gain_momentum"), batch.numbers("gain_rms")
-    return batch.gain_slopes(), *moments, batch.ages
+def _as_tensors(dtype: torch.dtype, *numbers: float) -> tuple[Tensor, ...]:
+    """Cached, since PyTorch takes longer to convert a number than to multiply a few rows by it."""
+    return torch.tensor(numbers, dtype=dtype, device="cpu").unbind()
 
 
 class AdamRule(Rule):
@@ -79,30 +72,42 @@ class AdamRule(Rule):
         for beta in betas:
             check_number("betas", beta, below=1)
         check_number("eps", group["eps"], positive=True)
-        self.decay, self.second_decay = float(betas[0]), float(betas[1])
-        self.intake, self.eps = 1 - self.decay, float(group["eps"])
         check_number("memory", group["memory"], below=1)
+        self.decay = float(betas[0])
+        self.second_decay = float(betas[1])
+        self.intake = 1 - self.decay
+        self.eps = float(group["eps"])
         # A dead row's momentum must fade faster than its divisor, or its steps would grow.
         self.least_pace = (1 - min(float(group["memory"]), self.second_decay)) / self.intake
 
-    def advance(self, batch: Batch) -> Direction:
-        sizes, rms = batch.gradient_sizes(), batch.numbers("gradient_rms")
-        scales, step, decay = self._divisors(rms, sizes, batch.ages), batch.steps, self.decay
-        followed = stored = Mix(decay, intake := self.sign * self.intake)
-        if self.least_pace < 1 and not batch.geometry.rowwise:
-            # At a pace of 1 both are the usual momentum. These are their weights at a pace of 0.
-            pace, now = self._pace(batch, sizes, rms), 1 - decay**step
-            # A long average lags, and rings in steep directions unless the newest counts more.
-            followed = Mix(decay, intake, Mix(decay**2, intake * (decay + now)), pace)
-            # The stored mean stays as it is, and only its weight grows.
-            growth = now / (1 - decay ** (step - 1 + (step == 1)))
-            stored = Mix(decay, intake, Mix(growth, 0.0), pace)
-        return Direction(batch.blend(followed, stored), scales)
+    def advance(self, bucket: Bucket) -> Direction:
+        sizes = bucket.gradient_sizes()
+        rms = bucket.numbers("gradient_rms")
+        scales = self._divisors(rms, sizes, bucket.ages)
+        decay = self.decay
+        intake = self.sign * self.intake
+        if self.least_pace >= 1 or bucket.manifold.rowwise:
+            usual = Mix(decay, intake)
+            return bucket.direction(usual, usual, scales=scales)
+
+        # At a pace of 1, both mixes are the usual momentum. These two are the mixes at a pace of 0.
+        step = bucket.steps
+        weight = 1 - decay**step
+        # A long average lags, and rings in steep directions unless the newest gradient counts more.
+        slow_followed = Mix(decay**2, intake * (decay + weight))
+        # The stored mean stays as it is, and only its weight grows. The first step has no mean yet.
+        last_weight = 1 - decay ** (step - 1 + (step == 1))
+        slow_stored = Mix(weight / last_weight, 0.0)
+
+        pace = self._pace(bucket, sizes, rms)
+        followed = Mix(decay, intake, slow_followed, pace)
+        stored = Mix(decay, intake, slow_stored, pace)
+        return bucket.direction(followed, stored, scales=scales)
 
     def _divisors(self, rms: Tensor, sizes: Tensor, ages: Any) -> Tensor:
         """Take the sizes into their running root mean square, and say what to divide by."""
         # The root is kept, since the mean square of a large gradient would overflow.
-        kept, taken = _roots(self.second_decay, rms.dtype)
+        kept, taken = _as_tensors(rms.dtype, self.second_decay**0.5, (1 - self.second_decay) ** 0.5)
         rms.mul_(kept).hypot_(sizes * taken)
         # The momentum's correction for bias goes in here, which spares a pass over the momentum.
         weight = 1 - self.decay**ages
@@ -110,93 +115,86 @@ class AdamRule(Rule):
         least = weight * max(self.eps, torch.finfo(rms.dtype).tiny / self.intake)
         if isinstance(ages, Tensor):
             return (rms * factor + least).to(rms.dtype)
-        return torch.rsub(rms, least, alpha=-factor)
+        return torch.full_like(rms, least).add_(rms, alpha=factor)
 
-    def advance_gain(self, batch: Batch) -> Tensor:
-        # The rate is an entry's step. An entry is about the radius over the root of this length.
-        length = batch.points.columns if batch.geometry.rowwise else batch.points.rows
-        step = self.relative_gain_step(*gain_operands(batch))
-        return step * (batch.lr * math.sqrt(length)) / batch.radii
-
-    def relative_gain_step(self, slopes: Tensor, mean: Tensor, rms: Tensor, ages: Any) -> Tensor:
-        """Update a scalar Adam's two moments, and give its step for a relative change of 1."""
-        mean.lerp_(self.sign * slopes, self.intake)
-        return mean / self._divisors(rms, slopes, ages) * -GAIN_SHARE
-
-    def _pace(self, batch: Batch, sizes: Tensor, rms: Tensor) -> Tensor:
+    def _pace(self, bucket: Bucket, sizes: Tensor, rms: Tensor) -> Tensor:
         """How far each matrix's stored momentum moves towards the usual one: less under noise."""
-        step, ages = batch.steps, batch.ages
         # A CUDA graph cannot branch, so it measures at every step, and keeps what is due.
-        measures = isinstance(batch.step, Tensor) or batch.rehearses
-        for count in batch.counts:
-            measures |= count % PACE_INTERVAL == 0
-        pace = batch.numbers("pace", changes=measures)
-        if measures and not batch.this_pass.side:
-            mean = batch.tangent_sizes(batch.matrices("momentum")) / self.momentum_weight(ages - 1)
-            newest, rms = matrix_sizes(sizes), rms * (1 - self.second_decay**ages) ** -0.5
-            signal, fall = ((matrix_sizes(part) / newest).square_() for part in (mean, rms))
-            fresh = (signal * (PACE_FACTOR / self.intake)).maximum((fall / NOISELESS_FALL) ** 2)
-            fresh = fresh.flatten().nan_to_num_(1.0).clamp_(self.least_pace, 1)
-            if (due := step % PACE_INTERVAL == 0) is not False:
-                pace.copy_(fresh if due is True else fresh.where(due, pace))
-        young = 1 / (LONGEST_SHARE * step * self.intake)
+        measures = isinstance(bucket.step, Tensor) or bucket.inputs.rehearses
+        measures = measures or any(count % PACE_INTERVAL == 0 for count in bucket.counts)
+        pace = bucket.numbers("pace", changes=measures)
+        if measures and bucket.plan.side == 0:
+            measured = self._measured_pace(bucket, sizes, rms)
+            due = bucket.steps % PACE_INTERVAL == 0
+            if isinstance(due, Tensor):
+                pace.copy_(measured.where(due, pace))
+            elif due:
+                pace.copy_(measured)
+        young = 1 / (LONGEST_SHARE * bucket.steps * self.intake)
         if isinstance(young, Tensor):
             return pace.clamp(min=young).clamp_(self.least_pace, 1)
         return pace.clamp(min(max(young, self.least_pace), 1), 1)
 
-    def bind_free(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[State]
-    ) -> FreeStep:
-        for weight, state in zip(weights, states, strict=True):
-            step = state.get("step", 0)
-            state["step"] = torch.as_tensor(step, dtype=torch.float32, device=weight.device)
-        fused = lay_out(weights, gradients, states, self.free_slots)
-        # Below this, a gradient's square is zero in its type, and only eps would divide it.
-        least = max(torch.finfo(kind).tiny ** 0.5 for kind in {w.dtype for w in weights})
-        return partial(_step_free, fused, least, fused and not any(map(is_sharded, weights)))
+    def _measured_pace(self, bucket: Bucket, sizes: Tensor, rms: Tensor) -> Tensor:
+        """From the momentum's mean square, and the running one, over the newest gradient's."""
+        newest = matrix_sizes(sizes)
+        momentum = bucket.tangent_sizes(bucket.matrices("momentum"))
+        mean = matrix_sizes(momentum / self.momentum_weight(bucket.ages - 1))
+        running = matrix_sizes(rms * (1 - self.second_decay**bucket.ages) ** -0.5)
+        signal = (mean / newest).square_()
+        fall = (running / newest).square_()
+        pace = (signal * (PACE_FACTOR / self.intake)).maximum((fall / NOISELESS_FALL) ** 2)
+        return pace.flatten().nan_to_num_(1.0).clamp_(self.least_pace, 1)
 
+    def advance_gain(self, bucket: Bucket) -> Tensor:
+        # The rate is an entry's step. An entry is about the radius over the root of this length.
+        length = bucket.points.columns if bucket.manifold.rowwise else bucket.points.rows
+        return self.relative_gain_step(bucket) * (bucket.lr * math.sqrt(length)) / bucket.radii
 
-def _step_free(
-    fused: bool,
-    least_eps: float,
-    as_they_are: bool,
-    rule: AdamRule,
-    weights: list[Tensor],
-    gradients: list[Tensor],
-    states: list[State],
-    lr: Any,
-    clearance: Clearance,
-) -> None:
-    means, squares, steps = map(list, zip(*map(_FREE_STATE, states), strict=True))
-    if not as_they_are:
-        weights, means, squares = (
-            list(map(local_part, each)) for each in (weights, means, squares)
+    def relative_gain_step(self, bucket: Bucket) -> Tensor:
+        """The step of each log-radius, if the rest of the step changes the weight by its norm."""
+        mean = bucket.numbers("gain_momentum")
+        rms = bucket.numbers("gain_rms")
+        return self.scalar_step(bucket.gain_slopes(), mean, rms, bucket.ages)
+
+    def scalar_step(self, slopes: Tensor, mean: Tensor, rms: Tensor, ages: Any) -> Tensor:
+        """The same from plain tensors. It updates the two moments in place."""
+        mean.lerp_(self.sign * slopes, self.intake)
+        return mean / self._divisors(rms, slopes, ages) * -GAIN_SHARE
+
+    def free_eps(self, dtype: torch.dtype) -> float:
+        """`eps`, or the size below which a gradient's square is zero in this type, if more."""
+        return max(self.eps, torch.finfo(dtype).tiny ** 0.5)
+
+    def step_free(self, bucket: FreeBucket) -> None:
+        first = bucket.weights[0]
+        steps = bucket.step_counts()
+        means = bucket.state("exp_avg")
+        squares = bucket.state("exp_avg_sq")
+        adam(
+            bucket.weights,
+            bucket.gradients if bucket.fused else [each.to_dense() for each in bucket.gradients],
+            means,
+            squares,
+            [],
+            steps,
+            foreach=False,
+            fused=bucket.fused,
+            found_inf=bucket.inputs.found_inf,
+            has_complex=first.is_complex(),
+            decoupled_weight_decay=True,
+            amsgrad=False,
+            beta1=self.decay,
+            beta2=self.second_decay,
+            lr=bucket.lr,
+            weight_decay=self.weight_decay,
+            eps=self.free_eps(first.dtype),
+            maximize=self.maximize,
         )
-        gradients = [gradient.to_dense() for gradient in gradients]
-    adam(
-        weights,
-        gradients,
-        means,
-        squares,
-        [],
-        steps,
-        foreach=False,
-        fused=fused,
-        found_inf=clearance.found_inf,
-        has_complex=not fused and any(map(Tensor.is_complex, weights)),
-        decoupled_weight_decay=True,
-        amsgrad=False,
-        beta1=rule.decay,
-        beta2=rule.second_decay,
-        lr=lr,
-        weight_decay=rule.weight_decay,
-        eps=max(rule.eps, least_eps),
-        maximize=rule.maximize,
-    )
-    if clearance.peak > 1e15:
-        # An overflowed mean square would stay infinite, and freeze its entry for ever.
-        real = [torch.view_as_real(part) if part.is_complex() else part for part in squares]
-        torch._foreach_clamp_max_(real, [torch.finfo(part.dtype).max for part in real])
+        if bucket.inputs.peak > LARGEST_SQUARABLE:
+            # An overflowed mean square would stay infinite, and freeze its entry for ever.
+            real = [torch.view_as_real(each) if each.is_complex() else each for each in squares]
+            torch._foreach_clamp_max_(real, torch.finfo(first.dtype).max)
 
 
 class Adam(ManifoldOptimizer):

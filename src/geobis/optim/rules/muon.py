@@ -6,14 +6,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from geobis.geometry.base import Direction
-from geobis.optim.batch import Batch
-from geobis.optim.binding.members import Slot, State, each_tile
-from geobis.optim.binding.options import is_on, optional_options
-from geobis.optim.rule import FreeStep
-from geobis.optim.rules.adam import GAIN_SLOTS, AdamRule, gain_operands
+from geobis.kernels.operands import Direction
+from geobis.optim.free import FreeBucket
+from geobis.optim.options import is_on, optional_options
+from geobis.optim.rules.adam import GAIN_SLOTS, AdamRule
 from geobis.optim.rules.sgd import SGDRule
-from geobis.optim.tiled.heads import HEAD_SLOTS, bind_heads
+from geobis.optim.sampled.bucket import Bucket
+from geobis.optim.tiled.heads import HEAD_SLOTS, step_heads
+from geobis.optim.weights import Slot, each_tile
+from geobis.updates.scales import rounding_of
 
 
 class MuonRule(SGDRule):
@@ -27,9 +28,12 @@ class MuonRule(SGDRule):
     signed = True
 
     def __init__(self, group: Mapping[str, Any]) -> None:
-        super().__init__(group)
         self.adam = AdamRule({**group, "nesterov": False, "memory": 0.0})
-        self.whitens, self.seed = is_on(group, "whiten"), group["seed"]
+        # Where an optimizer has betas, OneCycleLR and CyclicLR take the first for its momentum.
+        is_cycled = "max_momentum" in group
+        super().__init__({**group, "momentum": self.adam.decay} if is_cycled else group)
+        self.whitens = is_on(group, "whiten")
+        self.seed = group["seed"]
 
     @classmethod
     def slots_of(cls, group: Mapping[str, Any]) -> dict[str, Slot]:
@@ -41,24 +45,23 @@ class MuonRule(SGDRule):
             return slots | {name: slots[name]._replace(dtype=torch.bfloat16) for name in large}
         return slots
 
-    def advance(self, batch: Batch) -> Direction:
-        operands = batch.points, batch.gradient, batch.step, batch.stage.split.rounding
-        stirred = batch.geometry.stirred(*operands)
-        return Direction(batch.blend(*self.mixes), signed=True, stirred=stirred)
+    def advance(self, bucket: Bucket) -> Direction:
+        # A sign makes a full step out of anything, so a point with no tangent gradient must rest.
+        rounding = rounding_of(bucket.weights[0].parameter.dtype)
+        moving = bucket.manifold.moving(bucket.points, bucket.gradient, bucket.step, rounding)
+        return bucket.direction(self.followed, self.stored, signed=True, moving=moving)
 
-    def advance_gain(self, batch: Batch) -> Tensor:
-        return batch.lr * self.adam.relative_gain_step(*gain_operands(batch))
+    def advance_gain(self, bucket: Bucket) -> Tensor:
+        return bucket.lr * self.adam.relative_gain_step(bucket)
 
-    def bind_free(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[State]
-    ) -> FreeStep:
+    def step_free(self, bucket: FreeBucket) -> None:
         needed = HEAD_SLOTS if self.whitens else self.free_slots
-        for state in states:
+        for state in bucket.states if bucket.is_first_step else ():
             if not state.keys() >= needed.keys():
                 # Whatever it has is of the other step, and its count would not fit new moments.
                 for key in ("step", *HEAD_SLOTS, *self.free_slots):
                     state.pop(key, None)
         if self.whitens:
-            return bind_heads(weights, gradients, states)
-        step = self.adam.bind_free(weights, gradients, states)
-        return lambda rule, *operands: step(rule.adam, *operands)
+            step_heads(bucket, self)
+        else:
+            self.adam.step_free(bucket)

@@ -8,16 +8,14 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from geobis.geometry.base import Direction
-from geobis.geometry.layout import local_part
-from geobis.kernels.operands import JUST_GRADIENT, Mix, gated
+from geobis.kernels.operands import JUST_GRADIENT, Direction, Mix, gated
 from geobis.kernels.reference import mix_tensors
-from geobis.optim.batch import Batch
-from geobis.optim.binding.members import Slot, State, each_point
-from geobis.optim.binding.options import Options, check_number, is_on, switched_on
-from geobis.optim.guard import Clearance
+from geobis.optim.free import FreeBucket
 from geobis.optim.optimizer import ManifoldOptimizer
-from geobis.optim.rule import FreeStep, Rule, lay_out
+from geobis.optim.options import Options, check_number, is_on, switched_on
+from geobis.optim.rule import Rule
+from geobis.optim.sampled.bucket import Bucket
+from geobis.optim.weights import Slot, each_point
 
 
 class SGDRule(Rule):
@@ -27,66 +25,53 @@ class SGDRule(Rule):
     def __init__(self, group: Mapping[str, Any]) -> None:
         super().__init__(group)
         check_number("momentum", group["momentum"], below=1)
-        self.decay, self.intake = float(group["momentum"]), 1.0
+        self.decay = float(group["momentum"])
         self.nesterov = is_on(group, "nesterov")
-        self.mixes = self._mixes()
-
-    def _mixes(self) -> tuple[Mix, Mix | None]:
-        """What is followed, and what is stored."""
-        if not self.decay:
-            return Mix(0.0, self.sign) if self.maximize else JUST_GRADIENT, None
-        stored = Mix(self.decay, self.sign)
-        ahead = Mix(self.decay**2, self.sign * (1 + self.decay))
-        return ahead if self.nesterov else stored, stored
-
-    def advance(self, batch: Batch) -> Direction:
-        return Direction(batch.blend(*self.mixes))
-
-    def advance_gain(self, batch: Batch) -> Tensor:
-        # With the gradient's part along the weight, the step is gradient descent over all scales.
-        (followed, stored), slopes = self.mixes, batch.gain_slopes()
-        if stored is None:
-            slopes = slopes * followed.gradient
+        self.stored = Mix(self.decay, self.sign) if self.decay else None
+        if self.stored is None:
+            self.followed = Mix(0.0, self.sign) if self.maximize else JUST_GRADIENT
+        elif self.nesterov:
+            self.followed = Mix(self.decay**2, self.sign * (1 + self.decay))
         else:
-            slopes = mix_tensors(batch.numbers("gain_momentum"), slopes, followed, stored, None)
-        squares = batch.geometry.products(batch.points, batch.points)
-        return (-batch.lr * slopes / squares).nan_to_num_().to(slopes.dtype)
+            self.followed = self.stored
 
-    def bind_free(
-        self, weights: list[Tensor], gradients: list[Tensor], states: list[State]
-    ) -> FreeStep:
-        # The momentum may be turned on in the middle of a run, so the state is made at the step.
-        return SGDRule._step_free
+    def advance(self, bucket: Bucket) -> Direction:
+        return bucket.direction(self.followed, self.stored)
 
-    def _step_free(
-        self,
-        weights: list[Tensor],
-        gradients: list[Tensor],
-        states: list[State],
-        lr: Any,
-        clearance: Clearance,
-    ) -> None:
-        fused = lay_out(weights, gradients, states, self.free_slots if self.decay else ())
-        weights = list(map(local_part, weights))
-        buffers = [local_part(state["momentum_buffer"]) if self.decay else None for state in states]
+    def advance_gain(self, bucket: Bucket) -> Tensor:
+        # With the gradient's part along the weight, the step is gradient descent over all scales.
+        slopes = bucket.gain_slopes()
+        if self.stored is None:
+            slopes = slopes * self.sign
+        else:
+            momentum = bucket.numbers("gain_momentum")
+            slopes = mix_tensors(momentum, slopes, self.followed, self.stored, None)
+        squares = bucket.manifold.products(bucket.points, bucket.points)
+        return (-bucket.lr * slopes / squares).nan_to_num_().to(slopes.dtype)
+
+    def step_free(self, bucket: FreeBucket) -> None:
+        weights = bucket.weights
+        buffers: list[Any] = (
+            bucket.state("momentum_buffer") if self.decay else [None] * len(weights)
+        )
         # PyTorch adds a sparse tensor in the wrong place if the other has a storage offset.
         gradients = [
             gradient.to_dense() if self.decay or weight.storage_offset() else gradient
-            for weight, gradient in zip(weights, gradients, strict=True)
+            for weight, gradient in zip(weights, bucket.gradients, strict=True)
         ]
         if self.weight_decay:
-            kept = 1 - lr * self.weight_decay
-            torch._foreach_mul_(weights, gated(clearance.healthy, kept, 1.0))
+            kept = 1 - bucket.lr * self.weight_decay
+            torch._foreach_mul_(weights, gated(bucket.inputs.healthy, kept, 1.0))
         sgd(
             weights,
             gradients,
             buffers,
             foreach=False,
-            fused=fused,
-            found_inf=clearance.found_inf,
+            fused=bucket.fused,
+            found_inf=bucket.inputs.found_inf,
             weight_decay=0.0,
             momentum=self.decay,
-            lr=lr,
+            lr=bucket.lr,
             dampening=0.0,
             nesterov=self.nesterov,
             maximize=self.maximize,

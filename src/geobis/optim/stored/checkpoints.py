@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geobis.geometry.layout import local_part
-from geobis.optim.binding.checks import check_state
-from geobis.optim.binding.groups import PLANNED, Group, permanent_options, replan
-from geobis.optim.binding.members import Member, State, members_of, names_in
-from geobis.optim.binding.options import check_options, optional_options, plain
-from geobis.optim.binding.plans import check_plan
-from geobis.optim.rule import Rule, rate_of
+from geobis.layout import local_part
+from geobis.optim.groups import PLANNED, permanent_options, replan
+from geobis.optim.options import Group, check_options, optional_options, plain, rate_of
+from geobis.optim.planning.plans import check_plan
+from geobis.optim.rule import Rule
+from geobis.optim.tensors import check_state
+from geobis.optim.weights import State, Weight, names_in, weights_of
 
 _AFRESH = "Load the model's weights alone, and start this optimizer afresh."
 _AS_SAVED = "Build the groups as they were when it was saved."
@@ -38,8 +38,8 @@ def checked(
         others = saved["state"].keys() - keys
         if strays := sorted(repr(key) for key in others if str(key).isdigit()):
             raise KeyError(f"a parameter for the state {strays[0]}")
-        for member, key in zip(members_of(completed, rule).values(), keys, strict=True):
-            _check_values(member, saved["state"].get(key, {}))
+        for weight, key in zip(weights_of(completed, rule).values(), keys, strict=True):
+            _check_values(weight, saved["state"].get(key, {}))
     except (KeyError, TypeError, AttributeError) as error:
         cause = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else error
         raise ValueError(f"state_dict is damaged: {cause}. Load another. {_AFRESH}") from error
@@ -101,25 +101,27 @@ def _completed(stored: Group, live: Group, position: int, rule: type[Rule]) -> G
     return group
 
 
-def _check_values(member: Member, state: State) -> None:
+def _check_values(weight: Weight, state: State) -> None:
     try:
-        check_state(member, state)
+        check_state(weight, state)
     except ValueError as error:
-        raise TypeError(f"{member.name}: {str(error).partition('. ')[0]}") from None
-    ours = state.keys() & {"step", *member.slots}
-    required = [key for key, (slot, _) in member.slots.items() if slot.required]
+        raise TypeError(f"{weight.name}: {str(error).partition('. ')[0]}") from None
+    ours = state.keys() & {"step", *weight.slots}
+    required = [key for key, slot in weight.slots.items() if slot.required]
     # A free weight counts its steps only under a rule that needs state of it.
-    for key in ["step"] * bool(member.passes or required) + required if ours else ():
+    if weight.plans or required:
+        required.insert(0, "step")
+    for key in required if ours else ():
         if key not in state:
-            raise KeyError(f"the {key} of {member.name}")
+            raise KeyError(f"the {key} of {weight.name}")
     step = state.get("step", 0)
     if not isinstance(step, Integral | Tensor) or not step >= 0:  # type: ignore[operator]
-        raise TypeError(f"the step of {member.name} is {step!r}")
+        raise TypeError(f"the step of {weight.name} is {step!r}")
     for key in sorted(ours - {"step"}):
         if (values := local_part(state[key])).is_meta:
             continue
         # A free weight, and so its master, may hold an infinity on purpose.
         if (values.isnan() if key == "master" else ~values.isfinite()).any():
-            raise TypeError(f"the {key} of {member.name} holds a NaN or an infinity")
-        if member.slots[key][0].nonnegative and (values.real < 0).any():
-            raise TypeError(f"the {key} of {member.name} is negative")
+            raise TypeError(f"the {key} of {weight.name} holds a NaN or an infinity")
+        if weight.slots[key].nonnegative and (values.real < 0).any():
+            raise TypeError(f"the {key} of {weight.name} is negative")

@@ -3,12 +3,14 @@
 import copy
 import warnings
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from geobis.kernels.matrices import is_wrapper
-from geobis.optim.binding.options import optional_options, plain
+from geobis.optim.options import optional_options, plain
 
 # It is kept in each group, the only part of a state that every checkpoint format preserves.
 FORMAT_VERSION = 5
@@ -80,6 +82,8 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
             # A pickled optimizer also brings the defaults for later groups.
             if "defaults" in saved:
                 result["defaults"] = {**saved["defaults"], "memory": 0.0}
+        if group["format_version"] < 5:
+            _rename_own_keys(group)
         if group["format_version"] < 3 and isinstance(group.get("planned_options"), Mapping):
             # A key such as dim=1 was then the user's own, and no plan recorded it.
             group["planned_options"] = {**group["planned_options"], **optional_options(group)}
@@ -92,6 +96,20 @@ def migrated(saved: Mapping[str, Any]) -> dict[str, Any]:
                 group.pop(key, None)
         group["format_version"] = FORMAT_VERSION
     return result
+
+
+def _rename_own_keys(group: dict[str, Any]) -> None:
+    """Up to version 4, a key with an option's name and an unfit value was the user's own."""
+    if isinstance(group.get("dim"), int) and group["dim"] >= 8:
+        group["own_dim"] = group.pop("dim")
+    if isinstance(group.get("split"), str):
+        group["own_split"] = group.pop("split")
+    curvature = group.get("curvature")
+    is_number = isinstance(curvature, Real) or (
+        torch.is_tensor(curvature) and curvature.numel() == 1
+    )
+    if is_number and curvature in (1, -1) and group.get("manifold") in ("lorentz", "poincare"):
+        group["curvature"] = 1.0
 
 
 def _without_whiteners(states: Any, keys: Sequence[Any]) -> Any:

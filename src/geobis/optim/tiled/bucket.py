@@ -1,7 +1,4 @@
-"""A bucket: matrices of any shapes whose tiles have one size, seen as a single stack of tiles.
-
-It alone knows how each weight is split, stored and sharded. It copies: see `read` and `write`.
-"""
+"""Matrices of any shapes whose tiles have one size, seen as a single stack of tiles."""
 
 import math
 from collections.abc import Sequence
@@ -11,36 +8,36 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geobis.geometry.layout import Layout, local_part
+from geobis.blocks.plan import Plan
 from geobis.kernels import working_type
 from geobis.kernels.matrices import is_wrapper
-from geobis.kernels.operands import precise
 from geobis.kernels.transfers import upload
-from geobis.optim.batch import rounding_of
-from geobis.optim.binding.checks import Checked
-from geobis.optim.binding.passes import Pass
+from geobis.kernels.widths import precise
+from geobis.layout import Layout, local_part
 from geobis.optim.tiled.shards import Route, Share
 from geobis.optim.tiled.tiles import cut, join
+from geobis.optim.weights import State, Weight
 from geobis.updates.muon import Tiling
+from geobis.updates.scales import rounding_of
 from geobis.updates.whitening import alone
 
 
 class Part(NamedTuple):
     """The like matrices of one weight. An uneven `split` gives a weight several parts."""
 
-    member: Checked
-    this_pass: Pass
+    weight: Weight
+    plan: Plan
     #: What this process holds of them, if they are sharded and are stepped where they lie.
     share: Share | None
 
     @property
     def layout(self) -> Layout:
-        assert self.this_pass.matrices is not None
-        return self.this_pass.matrices
+        assert self.plan.tiled is not None
+        return self.plan.tiled
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """That of `matrices`."""
+        """The shape of what `matrices` returns."""
         return self.layout[:3] if self.share is None else (1, *self.share.shape)
 
     def entries(self, tensor: Tensor) -> Tensor | None:
@@ -52,46 +49,70 @@ class Part(NamedTuple):
         return tensor.narrow(*self.layout.part) if self.layout.part else tensor
 
     def matrices(self, tensor: Tensor) -> Tensor:
+        """Its matrices in a tensor of the weight's shape."""
+        tensor = tensor.to_dense() if tensor.is_sparse else tensor
         entries = self.entries(tensor)
         return self.layout.read(tensor) if entries is None else entries.reshape(self.shape)
 
 
-class Bucket:
-    """On shards its stack has this process's equal pieces of tiles, in place of whole tiles."""
+class TileBucket:
+    """Copies some parts into a stack of tiles, and back. It alone knows how each is stored.
+
+    On shards the stack holds this process's equal pieces of tiles, in place of whole tiles.
+    """
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts, (member, first, share) = parts, parts[0]
-        self.dtype, self.device = working_type(member.parameter.dtype), member.parameter.device
-        self._widest = precise(member.parameter)
-        self.side = side = first.plan.tile_size
-        self.piece = (side, side) if share is None else share.piece
+        weight, plan, share = parts[0]
+        self.parts = parts
+        self.dtype = working_type(weight.parameter.dtype)
+        self.device = weight.parameter.device
+        self._widest = precise(weight.parameter)
+        self._piece = (plan.tile_size, plan.tile_size) if share is None else share.piece
         self.route = None if share is None else Route(parts, self.device)
-        #: For each part, the number of tiles that this process whitens, and each such tile's part.
-        self.tile_counts = [part.this_pass.tile_count for part in parts]
+
+        #: For each part, the process that whitens each of its tiles. None if there is one process.
+        self.owners: Sequence[tuple[int, ...] | None] = [None] * len(parts)
+        tile_counts = [part.plan.tile_count for part in parts]
         if self.route is not None:
-            self.tile_counts = [each.count(self.route.rank) for each in self.route.owners]
-        self.part_of_tile = self._repeated(self.tile_counts)
+            self.owners = self.route.owners
+            tile_counts = [owners.count(self.route.rank) for owners in self.route.owners]
+        #: For each tile that this process whitens, the position of its part.
+        self.part_of_tile = self._repeated(tile_counts)
 
         lengths = [self._lengths(part) for part in parts]
         edges = [0, *accumulate(map(sum, lengths))]
-        #: Neighbours of one shape are copied together: their places, and their span of the stack.
+        #: Neighbours of one shape are copied together: their positions, and their span of the
+        #: stack.
         self._runs = []
         for _, run in groupby(range(len(parts)), lambda place: parts[place].shape):
             places = list(run)
-            if (span := slice(edges[places[0]], edges[places[-1] + 1])).stop > span.start:
+            span = slice(edges[places[0]], edges[places[-1] + 1])
+            if span.stop > span.start:
                 self._runs.append((places, span))
         self._count = edges[-1]
         self.tiling = self._tiling([length for own in lengths for length in own])
 
-    def read(self, *operands: Sequence[Tensor]) -> Tensor:
-        """A stack of tiles for each operand: a list with a weight-shaped tensor for each part."""
-        shape = len(operands), self._count, *self.piece
+    def state(self, states: Sequence[State], name: str) -> list[Tensor]:
+        """Each part's tensor for the slot of this name."""
+        pairs = zip(self.parts, states, strict=True)
+        return [part.weight.state_tensor(state, part.plan, name) for part, state in pairs]
+
+    def numbers(self, states: Sequence[State], name: str) -> list[Tensor]:
+        """The same for a slot with a number for each matrix, as flat views."""
+        return [tensor.view(-1) for tensor in self.state(states, name)]
+
+    def read(self, *operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        """A stack of tiles for each operand, which has a weight-shaped tensor for each part."""
+        # A GPU copies a list in one launch only if its tensors have one type.
+        if len({tensors[0].dtype for tensors in operands}) > 1:
+            return [self.read(tensors)[0] for tensors in operands]
+        shape = len(operands), self._count, *self._piece
         stacks = torch.empty(shape, dtype=self.dtype, device=self.device)
         for places, span in self._runs:
-            views = [self.parts[at].matrices(each[at]) for each in operands for at in places]
-            tiles = cut(torch.cat(views).unflatten(0, (len(operands), -1)), *self.piece)
+            views = [self.parts[at].matrices(tensors[at]) for tensors in operands for at in places]
+            tiles = cut(torch.cat(views).unflatten(0, (len(operands), -1)), *self._piece)
             stacks[:, span].view(tiles.shape).copy_(tiles)
-        return stacks
+        return stacks.unbind()
 
     def write(self, tensors: Sequence[Tensor], stack: Tensor) -> None:
         """Store a stack in the tensors that it was read from."""
@@ -117,7 +138,7 @@ class Bucket:
         """How much of the stack each of its matrices takes."""
         if part.share is not None:
             return part.share.lengths
-        return [part.this_pass.tile_count // part.layout.count] * part.layout.count
+        return [part.plan.tile_count // part.layout.count] * part.layout.count
 
     def _repeated(self, counts: Sequence[int]) -> Tensor:
         return upload([at for at, count in enumerate(counts) for _ in range(count)], self.device)
@@ -129,10 +150,10 @@ class Bucket:
         tiles = (starts[:, None] + places) * real
         goals, roundings = [], []
         for part in self.parts:
-            geometry: Any = part.this_pass.geometry
+            manifold: Any = part.weight.constraint.manifold
             root = math.sqrt(part.layout.rows * part.layout.columns)
-            goals.append(root * getattr(geometry, "grow_to", 0))
-            roundings.append(root * rounding_of(part.member.parameter.dtype))
+            goals.append(root * getattr(manifold, "grow_to", 0))
+            roundings.append(root * rounding_of(part.weight.parameter.dtype))
         numbers = real.to(self._widest), self.by_matrix(goals), self.by_matrix(roundings)
-        add_up = alone if self.route is None else self.route.add_up
-        return Tiling(self._repeated(lengths), tiles, *numbers, add_up)
+        all_reduce = alone if self.route is None else self.route.all_reduce
+        return Tiling(self._repeated(lengths), tiles, *numbers, all_reduce)

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed
 
-from geobis.geometry.layout import Layout, is_sharded
-from geobis.kernels.shards import add_up
+from geobis.kernels.shards import all_reduce
+from geobis.layout import Layout, is_sharded
 from geobis.optim.tiled.tiles import cut, join
 
 # Below this many entries in a piece, the pieces' addresses would outweigh them.
@@ -148,12 +148,12 @@ class Route:
     """The way of a bucket's pieces to their tiles' owners, and back."""
 
     def __init__(self, parts: Sequence[Any], device: torch.device) -> None:
-        share, self._side = parts[0].share, parts[0].this_pass.plan.tile_size
+        share, self._side = parts[0].share, parts[0].plan.plan.tile_size
         self._group, self.rank, (height, width) = share.group, share.group.rank(), share.piece
         self._slots = slots = (self._side // height) * (self._side // width)
-        self.add_up = partial(add_up, share.group)
+        self.all_reduce = partial(all_reduce, share.group)
         #: For each part, the owner of each of its tiles.
-        self.owners = [p.share.owners(p.member.position + p.this_pass.part) for p in parts]
+        self.owners = [p.share.owners(p.weight.position + p.plan.part) for p in parts]
         owners = torch.tensor([owner for own in self.owners for owner in own], device="cpu")
 
         start, everyones = 0, []

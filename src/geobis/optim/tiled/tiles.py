@@ -1,10 +1,12 @@
-"""Cutting matrices into tiles, and keeping a tile's two whiteners in the room of one."""
+"""Cutting matrices into tiles, drawing their cells, and packing two whiteners into one array."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from geobis.designs.stream import Stream
+from geobis.kernels import backend
 from geobis.kernels.transposing import transposed
 
 
@@ -21,6 +23,14 @@ def join(tiles: Tensor, rows: int, columns: int) -> Tensor:
     height, width = tiles.shape[-2:]
     grid = tiles.unflatten(0, (-1, -(-rows // height), -(-columns // width))).transpose(2, 3)
     return grid.flatten(3).flatten(1, 2)[:, :rows, :columns].contiguous()
+
+
+def drawn_cells(stream: Stream, rounds: int, side: int, cell_size: int, like: Tensor) -> Tensor:
+    """Disjoint sets of a tile's rows, of shape (the stream's weights, rounds, cells, cell_size)."""
+    orders = backend(like).random_orders(stream.keys(), rounds, side, like, stream.turn)
+    # Rows that fill no cell wait for another draw.
+    filled = orders.view(-1, rounds, side)[..., : side - side % cell_size]
+    return filled.unflatten(2, (-1, cell_size))
 
 
 def packed(whiteners: Tensor) -> Tensor:

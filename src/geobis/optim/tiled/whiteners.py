@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from geobis.geometry.layout import is_sharded
-from geobis.optim.binding.members import State
+from geobis.layout import is_sharded
 from geobis.optim.tiled.bucket import Part
 from geobis.optim.tiled.tiles import start_packed_
+from geobis.optim.weights import State
 
 OWN = "own_"
 
@@ -26,20 +26,22 @@ class OwnWhiteners(NamedTuple):
 
 def are_new(part: Part, state: State) -> bool:
     """Whether this step starts them: the weight's first, or the first since an older checkpoint."""
-    key = part.this_pass.key("whiteners")
+    key = part.plan.key("whiteners")
     return state["step"] == 1 or not (key in state or OWN + key in state)
 
 
 def whiteners_of(part: Part, state: State, owners: tuple[int, ...] | None) -> Tensor:
     """The packed whiteners of the tiles that this process whitens, to be changed in place."""
-    key, parameter = part.this_pass.key("whiteners"), part.member.parameter
-    member, new = part.member.member, are_new(part, state)
-    like: dict[str, Any] = {"dtype": member.type_of(key), "device": parameter.device}
+    weight = part.weight
+    parameter = weight.parameter
+    key = part.plan.key("whiteners")
+    new = are_new(part, state)
+    like: dict[str, Any] = {"dtype": weight.type_of(key), "device": parameter.device}
     if OWN + key in state and state[OWN + key].owners != owners:
         state[key] = _put_together(state.pop(OWN + key), parameter)
     if key in state and is_sharded(state[key]):
         state[key] = state[key].full_tensor()
-    shape = member.slots[key][1]
+    shape = weight.shapes[key]
     if owners is None:
         if key not in state:
             state[key] = torch.empty(shape, **like)
@@ -53,7 +55,8 @@ def whiteners_of(part: Part, state: State, owners: tuple[int, ...] | None) -> Te
             packed = state[OWN + key].packed
         else:
             packed = torch.empty(len(mine), *shape[1:], **like)
-        state[OWN + key] = OwnWhiteners(packed := packed.to(**like), owners, rank)
+        packed = packed.to(**like)
+        state[OWN + key] = OwnWhiteners(packed, owners, rank)
     return start_packed_(packed) if new else packed
 
 

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from geobis.geometry.layout import Layout
 from geobis.kernels.precision import full_precision
+from geobis.layout import Layout
 from geobis.recipes.automatic.structure import numberless, parent_of
 
 # Below the first number of deviations a layer is fresh, and above the second it is trained.

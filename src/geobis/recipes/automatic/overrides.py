@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from geobis.optim.binding.options import check_number, is_on, plain, suggestion
+from geobis.optim.options import check_number, is_on, plain, suggestion
 from geobis.recipes.automatic.rates import DENSE_RATES, FREE_RATES
 from geobis.recipes.automatic.roles import Role, as_hidden, with_split
 from geobis.recipes.automatic.splits import heads_in

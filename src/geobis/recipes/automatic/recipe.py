@@ -13,8 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from geobis.optim.annealing import peak_of
-from geobis.optim.binding.groups import Group
-from geobis.optim.binding.options import check_integer, is_on
+from geobis.optim.options import Group, check_integer, is_on
 from geobis.recipes.automatic import rates
 from geobis.recipes.automatic.evidence import Subject, verdicts_on
 from geobis.recipes.automatic.factors import USUAL_SCALE, factors_of, scales_of

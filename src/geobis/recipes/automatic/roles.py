@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from geobis.geometry.fixed_norm import FixedNorm
-from geobis.geometry.layout import FLATTENED, is_flattened, is_sharded
 from geobis.kernels.matrices import is_wrapper
+from geobis.layout import FLATTENED, is_flattened, is_sharded
+from geobis.manifolds.fixed_norm import FixedNorm
 from geobis.recipes.automatic.outputs import output_weights
 from geobis.recipes.automatic.splits import GATED, THINNEST, split_of
 from geobis.recipes.automatic.structure import MOST_COLOURS, Held, Structure, parent_of

@@ -6,8 +6,8 @@ from itertools import chain, repeat
 from typing import NamedTuple
 
 from geobis.optim.annealing import peak_of
-from geobis.optim.binding.groups import Group
-from geobis.optim.binding.members import names_in, shape_of, shares_in
+from geobis.optim.options import Group
+from geobis.optim.weights import names_in, shape_of, shares_in
 from geobis.recipes.automatic.structure import numberless
 
 MOST_ROWS, MOST_FROZEN_ROWS, LONGEST_PATTERN = 30, 4, 48

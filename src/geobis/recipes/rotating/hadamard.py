@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from geobis.optim.binding.options import check_integer
+from geobis.optim.options import check_integer
 
 
 def _is_prime(number: int) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from geobis.optim.binding.options import check_integer, is_on
+from geobis.optim.options import check_integer, is_on
 from geobis.recipes.muon import Muon
 from geobis.recipes.rotating.decoders import (
     Decoder,

@@ -1,0 +1,1 @@
+"""Blocks: the pieces of a tangent vector that a design draws among, and how to move along them."""

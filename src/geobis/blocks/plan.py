@@ -1,0 +1,117 @@
+"""How one view of a weight is stepped, with no option left at "auto"."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from geobis.designs.catalogue import DESIGNS
+from geobis.kernels.operands import LARGEST_SMALL_CELL
+from geobis.kernels.pairs import pair_count
+from geobis.layout import Layout
+
+# A checkpoint holds these, so a run goes on as it began when the defaults change.
+STORED_FIELDS = (
+    "design",
+    "blocks",
+    "block_size",
+    "retraction",
+    "budget",
+    "floor",
+    "cell_size",
+    "proxy",
+    "correction_interval",
+)
+
+
+def block_count(kind: str, block_size: int, rows: int, columns: int) -> int:
+    """The number of blocks of this kind in one matrix."""
+    if kind == "whole":
+        return 1
+    if kind == "givens":
+        return pair_count(rows)
+    if kind == "matchings":
+        return rows - 1 + rows % 2 if rows > 1 else 0
+    length = columns if kind == "columns" else rows
+    return math.ceil(length / block_size)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Most weights have one plan. Each uneven part of a `split` has its own, and so has each side
+    under `side="both"`. Like weights of a group share the same objects, which compare by identity.
+    """
+
+    #: The matrices that are stepped. The fields below speak of them as they are transposed.
+    layout: Layout
+    #: These six are the options of the same names.
+    blocks: str
+    retraction: str
+    design: str = "dense"
+    block_size: int = 1
+    cell_size: int = 1
+    budget: int | float | str = 1.0
+    #: The least probability of a block. None leaves it to the proxy scores.
+    floor: float | None = 0.0
+    #: Whether blocks are scored by proxy.
+    proxy: bool = False
+    #: The steps between two corrections of the rounding drift, or 0 for none.
+    correction_interval: int = 0
+
+    #: For a fixed norm under Muon: the side of a tile, and the matrices that are cut into tiles.
+    tile_size: int = 0
+    tiled: Layout | None = None
+
+    #: Which part of the weight this is, which of that part's sides, and whether its last.
+    part: int = 0
+    side: int = 0
+    is_last_side: bool = True
+    #: The rule's traits of these names.
+    normalised: bool = False
+    signed: bool = False
+
+    def stored(self) -> dict[str, Any]:
+        """The plan as it stands in its group's `"plans"`."""
+        fields = {"transposed": self.layout.transposed}
+        fields |= {name: getattr(self, name) for name in STORED_FIELDS}
+        # Distributed checkpointing asks a stored plan for each key here, and older ones lack this.
+        return fields | {"tile_size": self.tile_size} if self.tile_size else fields
+
+    @cached_property
+    def block_count(self) -> int:
+        """The number of blocks in each matrix."""
+        _, rows, columns = self.layout.oriented
+        return block_count(self.blocks, self.block_size, rows, columns)
+
+    @cached_property
+    def tile_count(self) -> int:
+        """The number of tiles in all the matrices."""
+        if self.tiled is None:
+            return 0
+        down = math.ceil(self.tiled.rows / self.tile_size)
+        across = math.ceil(self.tiled.columns / self.tile_size)
+        return self.tiled.count * down * across
+
+    @cached_property
+    def turns_small_cells(self) -> bool:
+        """Whether this is the default step, which the fused cell kernel takes."""
+        small = self.retraction == "cayley" and self.cell_size <= LARGEST_SMALL_CELL
+        return small and self.blocks == "givens" and DESIGNS[self.design].batched
+
+    @property
+    def is_replayable(self) -> bool:
+        """Whether a GPU gets the same launches at each step, and the host never waits for it."""
+        return self.turns_small_cells or (self.signed and self.blocks == "factors")
+
+    def key(self, name: str, per_side: bool = False) -> str:
+        """The key under which a weight's state keeps something for this part, or for this side."""
+        if self.side and per_side:
+            name = f"{name}_{self.side}"
+        return f"{name}_part{self.part}" if self.part else name
+
+    def zeros_like(self, parameter: Tensor) -> Tensor:
+        """Zeros for a momentum or a master, stored so that this step need not transpose them."""
+        layout = self.layout._replace(transposed=False) if self.turns_small_cells else self.layout
+        return layout.zeros_like(parameter)

@@ -1,0 +1,52 @@
+"""Probes: a few vectors z for which the mean of zzᵀ is the identity.
+
+The mean square of a row's products with them estimates its squared norm, so a d×d matrix can be
+measured without being formed. They depend on the step alone. So every seed and design sees the
+same estimates, and a draw is independent of them, as an unbiased step needs.
+"""
+
+import math
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from geobis.kernels import backend
+
+#: The number of a step. Inside a CUDA graph it is a tensor on the device.
+Count = int | Tensor
+
+# Averages over the steps need few probes. The first steps have no average yet, and share out more.
+FEWEST, AT_THE_START = 4, 32
+# Up to this length the axes serve as probes, which makes the estimate exact.
+LONGEST_EXACT = 16
+# Each probe is a window on one fixed pseudo-random sequence. They repeat after this many steps.
+PERIOD = 1021
+
+
+def probes(length: int, step: Count, like: Tensor, deviation: float = 1.0) -> Tensor:
+    """This step's probes, as the rows of a matrix. Their number is a multiple of four."""
+    count = FEWEST if isinstance(step, Tensor) else FEWEST * -(-AT_THE_START // (FEWEST * step))
+    # Even if unused, so that it is never first made inside a CUDA graph.
+    sequence = _sequence(length, like.dtype.to_real(), like.device, deviation)
+    if length <= max(count, LONGEST_EXACT):
+        return _axes(length, sequence.dtype, like.device, deviation)
+    start = step % PERIOD * AT_THE_START
+    if isinstance(start, Tensor):
+        return sequence.unfold(0, length, 1)[start.long() + torch.arange(count, device=like.device)]
+    return sequence.as_strided((count, length), (1, 1), start)
+
+
+# A CUDA graph keeps the addresses of these two, so nothing is ever evicted.
+@cache
+def _axes(length: int, dtype: torch.dtype, device: torch.device, deviation: float) -> Tensor:
+    count = length + -length % FEWEST
+    return torch.eye(count, length, dtype=dtype, device=device) * (math.sqrt(count) * deviation)
+
+
+@cache
+def _sequence(length: int, dtype: torch.dtype, device: torch.device, deviation: float) -> Tensor:
+    # Uniform. Random signs would now and then cancel a sparse row exactly.
+    like = torch.empty(0, dtype=dtype, device=device)
+    bits = backend(like).random_bits(0, length + PERIOD * AT_THE_START, like)
+    return (bits.to(dtype) * 2.0**-52 - 1) * (math.sqrt(3) * deviation)

@@ -1,0 +1,1 @@
+"""From a user's tensor and options to matrices on a manifold."""

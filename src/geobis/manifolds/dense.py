@@ -1,0 +1,79 @@
+"""The base of the manifolds whose every step moves the whole matrix."""
+
+import math
+from abc import abstractmethod
+from functools import partial
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from geobis.blocks.base import Blocks
+from geobis.blocks.plan import Plan
+from geobis.blocks.probes import Count
+from geobis.blocks.whole import Whole
+from geobis.kernels.matrices import Matrices
+from geobis.kernels.operands import Direction
+from geobis.manifolds.base import Frame, Manifold
+from geobis.numerics.norms import frobenius_norms
+
+LARGEST_COORDINATE = 1e30
+
+
+class _FramedPoints(Matrices):
+    """Points with their frame, so that a step computes that frame once."""
+
+    def __init__(self, points: Matrices, frame: Frame) -> None:
+        super().__init__(points.parts, points.shape)
+        self.frame = frame
+
+
+def _frame_of(points: Matrices) -> Frame:
+    assert isinstance(points, _FramedPoints)
+    return points.frame
+
+
+class DenseManifold(Manifold):
+    """Its step follows from its frame. The momentum is held as coordinates, of the weight's shape.
+
+    A subclass gives `project`, `error`, `dimension`, `coordinates` and `descend`. It gives
+    `tangent` too, unless a tangent's coordinates stand for a tangent at every other point.
+    """
+
+    block_kinds = ("whole",)
+    #: A subclass has one retraction, its `descend`. It may give that a more fitting name.
+    retractions: ClassVar[tuple[str, ...]] = ("exp",)
+
+    @abstractmethod
+    def dimension(self, rows: int, columns: int) -> int:
+        """The dimension of one matrix's tangent space."""
+
+    def operands(self, points: Matrices, gradient: Matrices) -> tuple[Matrices, Matrices]:
+        frame = self.frame(points.tensor)
+        coordinates = self.coordinates(frame, gradient.read())
+        # A finite gradient may still overflow in the frame of a huge matrix.
+        numbers = torch.view_as_real(coordinates) if coordinates.is_complex() else coordinates
+        numbers.nan_to_num_().clamp_(-LARGEST_COORDINATE, LARGEST_COORDINATE)
+        return _FramedPoints(points, frame), Matrices.of(coordinates.contiguous())
+
+    def size_count(self, rows: int, columns: int) -> int:
+        return 1
+
+    def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
+        return self._sizes(self.tangent(_frame_of(points), vectors.tensor))
+
+    def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
+        return self._sizes(gradient.tensor)
+
+    def _sizes(self, tangent: Tensor) -> Tensor:
+        dimension = max(self.dimension(*tangent.shape[1:]), 1)
+        sizes = frobenius_norms(tangent)[:, 0] / math.sqrt(dimension)
+        return sizes.to(tangent.dtype.to_real())
+
+    def update_momentum(self, points: Matrices, direction: Direction, plan: Plan) -> Direction:
+        for carried in direction.carried:
+            carried.tensor.copy_(self.tangent(_frame_of(points), carried.tensor))
+        return super().update_momentum(points, direction, plan)
+
+    def blocks(self, points: Matrices, direction: Direction, plan: Plan) -> Blocks:
+        return Whole(points, direction, plan, partial(self.descend, _frame_of(points)))

@@ -1,0 +1,1 @@
+"""Formulas on plain tensors that several manifolds share."""

@@ -1,1 +1,0 @@
-"""What is settled before a step: options, plans, and the checks of tensors."""
