@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from examples import (
+    graph_matching,
     hyperbolic_tree,
     independent_components,
     language_model,
@@ -41,6 +42,10 @@ def test_pca_agrees_with_scikit_learn():
     ours, theirs, distance = pca.main().values()
     assert ours == pytest.approx(theirs)
     assert distance < 1e-4
+
+
+def test_the_graphs_are_matched():
+    assert graph_matching.main(nodes=40)["share of nodes matched"] == 1
 
 
 def test_the_photographs_are_untangled():

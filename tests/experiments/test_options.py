@@ -16,13 +16,13 @@ from geobis.experiments.reporting.tables import gather_tables
 @pytest.fixture
 def groups(monkeypatch):
     """The constrained group of each optimizer that steps."""
-    seen, step = [], geobis.optim.program.step
+    seen, step = [], geobis.optim.sampled.step.sampled_step
 
-    def watched(batches, *arguments):
-        seen.append(batches[0].options)
-        return step(batches, *arguments)
+    def watched(buckets, *arguments):
+        seen.append(buckets[0].options)
+        return step(buckets, *arguments)
 
-    monkeypatch.setattr(geobis.optim.program, "step", watched)
+    monkeypatch.setattr(geobis.optim.sampled.step, "sampled_step", watched)
     return seen
 
 

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 from itertools import product
 
 import pytest
@@ -137,7 +138,8 @@ class TestWholeSteps:
         stepper.state[model.weight]["step"] = 27
         for step in range(7):
             self.backward(model, step)
-            with NoWaiting():
+            # The first step reads the weights, to see that they are still on their manifold.
+            with NoWaiting() if step else nullcontext():
                 stepper.step()
         assert_close(model.weight.cpu(), expected.weight, atol=2e-5, rtol=0)
         assert orthogonality_error(3 * model.weight.cpu() / model.weight.cpu().norm()) < 1e-6

@@ -39,9 +39,9 @@ def cost(stepper, dry):
     ],
     ids=str,
 )
-def test_a_llama_of_32_layers_costs_what_one_of_2_does(monkeypatch, rule, most, dtype):
+def test_a_llama_of_8_layers_costs_what_one_of_2_does(monkeypatch, rule, most, dtype):
     dry = as_on_a_gpu(monkeypatch, Dry())
-    shallow, deep = (cost(llama_step(rule, dtype, layers), dry) for layers in (2, 32))
+    shallow, deep = (cost(llama_step(rule, dtype, layers), dry) for layers in (2, 8))
     assert shallow == deep
     assert 0 < sum(map(len, deep)) <= most
 

@@ -17,7 +17,8 @@ from geobis.kernels import backend
 Count = int | Tensor
 
 # Averages over the steps need few probes. The first steps have no average yet, and share out more.
-FEWEST, AT_THE_START = 4, 32
+FEWEST = 4
+AT_THE_START = 32
 # Up to this length the axes serve as probes, which makes the estimate exact.
 LONGEST_EXACT = 16
 # Each probe is a window on one fixed pseudo-random sequence. They repeat after this many steps.

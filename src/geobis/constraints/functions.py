@@ -28,7 +28,8 @@ def constraint_error(
     not below 1. A reflection adds 2 for `"rotation"`. For `"spd"` it is the asymmetry over the
     largest entry, or 1 if the matrix is not safely positive definite. For `"fixed-rank"` it is the
     first surplus singular value over the largest. For `"simplex"` it is the most by which a row's
-    sum misses 1, or an entry is negative. For the other manifolds it is 0.
+    sum misses 1, or an entry is negative, and for `"doubly-stochastic"` a column's sum counts too.
+    For the other manifolds it is 0.
 
     It measures the matrix, not the layer. A convolution with orthonormal filters can stretch its
     input by as much as its kernel's size, unless the stride equals that size.
@@ -73,7 +74,8 @@ def project_(
 ) -> Tensor:
     """Move a tensor to the nearest point on its manifold, in place, and return it.
 
-    For `"lorentz"` it keeps the space coordinates and solves for the first, the time.
+    For `"lorentz"` it keeps the space coordinates and solves for the first, the time. For
+    `"doubly-stochastic"` it cuts off negative entries, and scales the rows and the columns.
 
     Args:
         tensor: The weight. It keeps its storage and strides.

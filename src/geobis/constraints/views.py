@@ -37,11 +37,13 @@ def _ambiguity(sizes: tuple[int, ...], vectors: bool, square: bool) -> str:
         return f"a tensor of shape {sizes} needs shape: for a batch of matrices, shape={sizes}."
     # Filters have a short last axis.
     filters = sizes[-1] < 16 and sizes[1:] != (sizes[-1],) * 2
-    return (
+    one = "one (a convolution)" if filters else "one"
+    message = (
         f"a tensor of shape {sizes} could be one matrix or a batch of them. Give "
-        f"shape=({sizes[0]}, -1) for one{' (a convolution)' * filters}, or shape={sizes} for a "
-        "batch. For a model's layers, geobis.param_groups(model, ...) knows the shapes."
-    ) + f" {STACKED}" * (vectors and len(sizes) == 3)
+        f"shape=({sizes[0]}, -1) for {one}, or shape={sizes} for a batch. For a model's layers, "
+        "geobis.param_groups(model, ...) knows the shapes."
+    )
+    return f"{message} {STACKED}" if vectors and len(sizes) == 3 else message
 
 
 def _viewed(sizes: tuple[int, ...], shape: Any, vectors: bool, square: bool) -> torch.Size:
@@ -115,7 +117,8 @@ def _split(whole: Layout, sizes: Sequence[int], split: Any, axis: int) -> list[L
             f"split={split!r} cuts the tensor's own axes, which shape regroups. Give "
             f"shape=({sizes[0]}, -1), or store the matrices as separate parameters."
         )
-    unit, starts = sizes[axis] // total, accumulate(shares, initial=0)
+    unit = sizes[axis] // total
+    starts = accumulate(shares, initial=0)
     return [
         cut(share)._replace(part=(axis, start * unit, share * unit))
         for start, share in zip(starts, shares, strict=False)

@@ -107,7 +107,8 @@ class Cells(NamedTuple):
 
     def pairs(self) -> Tensor:
         """For each matrix, the numbers of the pairs that share a cell."""
-        rows, device = self.order.shape[1], self.order.device
+        rows = self.order.shape[1]
+        device = self.order.device
         slots, real = cell_slots(rows, self.cells, device)
         first, second = torch.triu_indices(slots.shape[1], slots.shape[1], 1, device=device)
         kept = real[:, second]

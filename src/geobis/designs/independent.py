@@ -39,7 +39,8 @@ def draw_uniform(population: Population, budget: Budget, stream: Stream) -> Samp
     chance = budget.blocks / population.count
     expected = population.matrices * budget.blocks
     decay = math.log1p(-chance) if chance < 1 else -math.inf
-    runs, reached = [], -1
+    runs = []
+    reached = -1
     # The gaps between drawn blocks are geometric. One run nearly always reaches the end.
     while reached < population.matrices * population.count - 1:
         uniform = stream.uniform(expected + 6 * math.isqrt(expected) + 8, population.like)

@@ -36,7 +36,9 @@ def partition_weight(rows: int, cell_size: int) -> tuple[int, float]:
 
 def draw_partition(population: Population, budget: Budget, stream: Stream) -> Cells:
     """A uniform partition into nearly equal cells. It needs no score."""
-    rows, like, keys = population.rows, population.like, stream.keys()
+    rows = population.rows
+    like = population.like
+    keys = stream.keys()
     each = population.matrices // len(keys)
     order = backend(like).random_orders(keys, each, rows, like, stream.turn)
     return Cells(order, *partition_weight(rows, budget.cell_size))
@@ -54,7 +56,8 @@ def draw_weighted_partition(population: Population, budget: Budget, stream: Stre
 
     One pair is drawn in proportion to its score, and the partition is completed uniformly.
     """
-    scores, matrices = widen(population.scores()), population.matrices
+    scores = widen(population.scores())
+    matrices = population.matrices
     order, cells, _ = draw_partition(population, budget, stream)
     pair = pair_rows(_choose(scores, stream.uniform(matrices, scores)), population.rows)
 

@@ -26,7 +26,8 @@ def _chain(cosines: Tensor) -> Tensor:
 
 def visiting_order(population: Population) -> Tensor:
     """An order that keeps aligned blocks together: by the nearest of a few chained anchors."""
-    scores, count = population.scores(), population.count
+    scores = population.scores()
+    count = population.count
     blocks = torch.arange(scores.numel(), device=scores.device).view_as(scores)
     anchors = blocks.gather(1, scores.topk(min(ANCHORS, count)).indices)
 

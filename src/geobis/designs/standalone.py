@@ -119,7 +119,8 @@ def sample(
     """
     if not isinstance(design, str) or design not in DESIGNS:
         raise ValueError(f"design={design!r} is unknown. Use one of {list(DESIGNS)}.")
-    chosen, values = DESIGNS[design], read_scores(scores)
+    chosen = DESIGNS[design]
+    values = read_scores(scores)
     if not chosen.takes_budget and budget is not None:
         raise ValueError(f"design={design!r} takes no budget. Pass budget=None.")
     count = count_blocks(budget, len(values)) if chosen.takes_budget else 1

@@ -15,7 +15,8 @@ class Stream:
     def __init__(self, *names: tuple[int, ...], step: int | Tensor | None = None) -> None:
         """A step ends each name. Inside a CUDA graph it cannot, and is `turn`, on the device."""
         self.turn = step if isinstance(step, Tensor) else None
-        self._names, self._used = names, 0
+        self._names = names
+        self._used = 0
         self._ending = () if step is None else (step if self.turn is None else 0,)
 
     def keys(self) -> list[int]:

@@ -73,7 +73,8 @@ def merged(*layers: Keys | None) -> Keys:
     """Later layers override earlier ones, and so do their options, one by one."""
     keys: Keys = {}
     for layer in filter(None, layers):
-        earlier, keys = keys.get("options"), keys | layer
+        earlier = keys.get("options")
+        keys = keys | layer
         if "options" in layer:
             keys["options"] = _merged_options(earlier, layer["options"])
     return keys

@@ -75,7 +75,8 @@ def trace(
     curve = [Point(step=0, seconds=0, cpu_seconds=0, score=evaluate())]
     seconds = cpu_seconds = 0.0
     for step in range(1, settings.steps + 1):
-        started, cpu_started = time.perf_counter(), cpu_clock()
+        started = time.perf_counter()
+        cpu_started = cpu_clock()
         advance(step)
         seconds += time.perf_counter() - started
         cpu_seconds += cpu_clock() - cpu_started

@@ -134,7 +134,8 @@ def _rehearse(runs: Iterable[Run], data_dir: Path | None) -> None:
 
 
 def summarize(result: Result) -> str:
-    final, score = result.final, format_score(result.metric, result.final.score)
+    final = result.final
+    score = format_score(result.metric, result.final.score)
     parts = [f"{result.metric} {score} after {final.step} steps", f"time {final.seconds:.2f} s"]
     if result.second_moment is not None:
         parts.append(f"mean second moment {result.second_moment:.3g}")

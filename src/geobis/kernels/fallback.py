@@ -23,7 +23,8 @@ class WithFallback:
     ASYNCHRONOUS = True
 
     def __init__(self, device: torch.device, fast: Any = None) -> None:
-        self.device, self.fast = device, fast
+        self.device = device
+        self.fast = fast
         #: For each variant of a kernel that has been tried, what is wrong with it, or None.
         self.faults: dict[tuple[str, Variant], str | None] = {}
         #: Where the twins first took over, and why.

@@ -49,7 +49,8 @@ class uninterrupted:
     def __exit__(self, *_: object) -> None:
         messages = None
         if self._outermost:
-            messages, _postponed.messages = _postponed.messages, None
+            messages = _postponed.messages
+            _postponed.messages = None
         if self._handler is not None:
             _signal.signal(_signal.SIGINT, self._handler)
             if self._held:

@@ -60,9 +60,12 @@ def _send(stacks: list[Tensor], leaving: Any, arriving: Any, group: Any) -> None
 
 def turn_cells(whole: CellStep, points: Matrices, direction: Direction, group: Any) -> None:
     """Take the step `whole` in expectation, on this process's `points` and `direction`."""
-    rank, size, rows = group.rank(), group.size(), points.rows
+    rank = group.rank()
+    size = group.size()
+    rows = points.rows
     # A uniform order of all rows holds one of each shard's, and independently one of the shards.
-    homes, cells = whole.order // rows, -(-rows // whole.cell_size)
+    homes = whole.order // rows
+    cells = -(-rows // whole.cell_size)
     order = whole.order[homes == rank].view(-1, rows) - rank * rows
     ring = {home: position for position, home in enumerate(dict.fromkeys(homes[0].tolist()))}
     places, weights = seating(rows, size, cells, order.device)
@@ -72,17 +75,15 @@ def turn_cells(whole: CellStep, points: Matrices, direction: Direction, group: A
         return order[:, [place for some in by_rank for place in some]].T, list(map(len, by_rank))
 
     # What is followed may be the user's gradient, or the momentum.
-    followed, scales = (
-        points.kernels.mix(direction).read().clone(),
-        whole.scales.narrow(1, rank * rows, rows).clone(),
-    )
+    followed = points.kernels.mix(direction).read().clone()
+    scales = whole.scales.narrow(1, rank * rows, rows).clone()
     stacks = points, *direction.carried
-    turned, lent, guests = [matrices.read() for matrices in stacks], traffic(1), traffic(-1)
+    turned = [matrices.read() for matrices in stacks]
+    lent = traffic(1)
+    guests = traffic(-1)
     _send([*turned, followed, scales[..., None]], lent, guests, group)
-    relative, (points, *carried) = (
-        (weights / whole.weight).to(scales.dtype),
-        map(Matrices.of, turned),
-    )
+    relative = (weights / whole.weight).to(scales.dtype)
+    points, *carried = map(Matrices.of, turned)
     step = whole._replace(points=points, scales=scales, order=order, cells=cells)
     direction = Direction(Matrices.of(followed), carried=carried)
     # A sign has no size for a weight to restore.

@@ -15,7 +15,8 @@ def pair_count(rows: int) -> int:
 
 def pair_index(first: Tensor, second: Tensor, rows: int) -> Tensor:
     """The numbers of pairs of distinct rows, given in either order."""
-    low, high = torch.minimum(first, second), torch.maximum(first, second)
+    low = torch.minimum(first, second)
+    high = torch.maximum(first, second)
     return low * (2 * rows - low - 1) // 2 + high - low - 1
 
 

@@ -83,7 +83,8 @@ def combine(
     gain: Tensor | None = None,
     healthy: Tensor | None = None,
 ) -> None:
-    stack, real = targets.read(), targets.like.dtype.to_real()
+    stack = targets.read()
+    real = targets.like.dtype.to_real()
     stack *= gated(healthy, keep, 1.0)[..., None].to(real)
     if sources is not None and gain is not None:
         added = gated(healthy, sources.read(), 0.0)
@@ -92,7 +93,8 @@ def combine(
 
 
 def transpose(sources: Matrices, targets: Matrices) -> None:
-    turned, parts = sources.read().mT, len(targets.parts)
+    turned = sources.read().mT
+    parts = len(targets.parts)
     # A list is copied in one launch only if each pair lies alike in memory.
     torch._foreach_copy_(
         targets.stacks(), (turned.contiguous() if parts > 1 else turned).chunk(parts)
@@ -143,7 +145,8 @@ def mix(
     if direction.momentum is None:
         followed = gradient * _by_matrix(direction.followed.weights()[1], gradient.dtype)
     else:
-        momentum, weights = direction.momentum.stored.read(), (direction.followed, direction.stored)
+        momentum = direction.momentum.stored.read()
+        weights = direction.followed, direction.stored
         followed = mix_tensors(momentum, gradient, *weights, direction.healthy)
         direction.momentum.stored.write(momentum)
         followed = followed.clone() if points and followed is momentum else followed
@@ -205,7 +208,8 @@ def rotate_pairs(point: Tensor, first: Tensor, second: Tensor, angles: Tensor) -
         for side in (first, second):
             next_in_line.scatter_reduce_(0, side[waiting], waiting, "amin")
         ready = next_in_line[first[waiting]].minimum(next_in_line[second[waiting]]) == waiting
-        now, waiting = waiting[ready], waiting[~ready]
+        now = waiting[ready]
+        waiting = waiting[~ready]
         upper = rows[first[now]] + tangents[now, None] * rows[second[now]]
         lower = rows[second[now]] - sines[now, None] * upper
         rows[first[now]], rows[second[now]] = upper + tangents[now, None] * lower, lower
@@ -256,10 +260,8 @@ def _solve_cells(products: Tensor, scales: Tensor, step: CellStep) -> Tensor:
 
 
 def turn_cells(step: CellStep) -> None:
-    cells, followed = (
-        _Cells(step.order, step.cells, bool(step.on_products)),
-        mix(step.direction).read(),
-    )
+    cells = _Cells(step.order, step.cells, bool(step.on_products))
+    followed = mix(step.direction).read()
     products = cells.take_padded(followed) @ cells.take_padded(step.points.read()).mH
     increments = _solve_cells(products, cells.take(step.scales), step)
     for matrices in (step.points, *step.direction.carried):
@@ -268,7 +270,8 @@ def turn_cells(step: CellStep) -> None:
 
 
 def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
-    cells, tiny = _Cells(order, cell_count, ordered=True), torch.finfo(vectors.dtype).tiny
+    cells = _Cells(order, cell_count, ordered=True)
+    tiny = torch.finfo(vectors.dtype).tiny
     taken = cells.take_padded(vectors)
     taken /= taken.abs().amax((1, 2, 3), keepdim=True).clamp_(min=tiny)
     cells.add(vectors.zero_(), matrix_sign(taken.flatten(0, 1)).view_as(taken))
@@ -286,7 +289,8 @@ def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor
 
 
 def mix_in_frame(space: RowSpace, points: Matrices, direction: Direction) -> Tensor:
-    followed, momenta = points.like.new_empty(points.shape), (direction.momentum or points).read()
+    followed = points.like.new_empty(points.shape)
+    momenta = (direction.momentum or points).read()
     for point, gradient, momentum, target in _chunks(
         points.points(), direction.gradient.read(), momenta, followed
     ):

@@ -8,7 +8,8 @@ from torch import Tensor
 from geobis.kernels.widths import decomposed, widen
 
 # A large oblong matrix is decomposed far sooner through its Gram matrix, unless that loses digits.
-LEAST_FOR_GRAM, GRAM_CONDITION = 256, 1e4
+LEAST_FOR_GRAM = 256
+GRAM_CONDITION = 1e4
 
 
 def orthonormal_factor(matrices: Tensor) -> Tensor:

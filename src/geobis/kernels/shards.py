@@ -26,10 +26,13 @@ class Shards(Matrices):
     """A stack with the shape of the whole, of which this process holds the stack `local`."""
 
     def __init__(self, local: Matrices, group: Any, cuts_rows: bool) -> None:
-        (count, rows, columns), size = local.shape, group.size()
+        count, rows, columns = local.shape
+        size = group.size()
         shape = (count, rows * size, columns) if cuts_rows else (count, rows, columns * size)
         super().__init__(local.parts, shape, radii=local.radii)
-        self._local, self.group, self.cuts_rows = local, group, cuts_rows
+        self._local = local
+        self.group = group
+        self.cuts_rows = cuts_rows
         self.kernels: Any = _Kernels(group)
 
     @property
@@ -61,10 +64,8 @@ class Shards(Matrices):
 
 
 def _local_direction(direction: Any) -> Direction:
-    momentum, carried = (
-        direction.momentum and direction.momentum.local,
-        [each.local for each in direction.carried],
-    )
+    momentum = direction.momentum and direction.momentum.local
+    carried = [each.local for each in direction.carried]
     return direction._replace(gradient=direction.gradient.local, momentum=momentum, carried=carried)
 
 
@@ -94,7 +95,8 @@ class _Kernels:
         targets.local.scale(keep, healthy)
 
     def probe_generators(self, points: Shards, vectors: Shards, probes: Tensor) -> Tensor:
-        local, summed = points.local, _once(self.all_reduce)
+        local = points.local
+        summed = _once(self.all_reduce)
         if not points.cuts_rows:
             return local.kernels.probe_generators(local, vectors.local, probes, None, summed)
         own = probes.narrow(1, self.group.rank() * local.rows, local.rows)
@@ -108,7 +110,8 @@ class _Kernels:
         return Shards(followed, self.group, direction.gradient.cuts_rows)
 
     def turn_cells(self, step: Any) -> None:
-        local, direction = step.points.local, _local_direction(step.direction)
+        local = step.points.local
+        direction = _local_direction(step.direction)
         if step.points.cuts_rows:
             lending.turn_cells(step, local, direction, self.group)
         else:

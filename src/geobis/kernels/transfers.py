@@ -29,7 +29,8 @@ class Download:
     """A vector on its way to the host."""
 
     def __init__(self, values: Tensor) -> None:
-        self._values, self._arrival = values, None
+        self._values = values
+        self._arrival = None
         if values.is_cuda:
             self._values = values.to("cpu", non_blocking=True)
             self._arrival = torch.cuda.current_stream(values.device).record_event()

@@ -15,15 +15,21 @@ from geobis.kernels.variants import Form, Variant
 TOLERANCE = 1e-4
 # A sign magnifies the rounding of its small singular values.
 SIGNS_TOLERANCE = 2e-3
-COUNT, ROWS, KEY = 2, 37, 0x5DEECE66D1234567
-PLAIN, HALF, SINGLE, DOUBLE = Form(), Form(torch.bfloat16), torch.float32, torch.float64
+COUNT = 2
+ROWS = 37
+KEY = 0x5DEECE66D1234567
+PLAIN = Form()
+HALF = Form(torch.bfloat16)
+SINGLE = torch.float32
+DOUBLE = torch.float64
 
 
 class _Scratch:
     """Makes each kernel's arguments, alike each time, and keeps all that a kernel could write."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.tolerance = device, TOLERANCE
+        self.device = device
+        self.tolerance = TOLERANCE
         self.made: list[Tensor] = []
         # The user's random numbers are left alone.
         self._generator = torch.Generator("cpu").manual_seed(0)
@@ -112,14 +118,16 @@ class _Scratch:
         others: tuple[Form, ...] = (),
         scales: torch.dtype = SINGLE,
     ) -> Variant:
-        rows, self.tolerance = 2 * size - 3, SIGNS_TOLERANCE if signed else TOLERANCE
+        rows = 2 * size - 3
+        self.tolerance = SIGNS_TOLERANCE if signed else TOLERANCE
         first, *rest = (self._stack(f, rows, width) for f in (points, gradient, momentum, *others))
         drawn = self._numbers(scales, COUNT, rows), self._order(rows), 2, 1.5
         step_sizes = self._numbers(SINGLE, COUNT) * (0.1 if signed else 0.3)
         return (CellStep(first, self._direction(*rest), *drawn, step_sizes, "cayley", signed),)
 
     def sign_cells(self, width: int = 80, size: int = 32, form: Form = PLAIN) -> Variant:
-        rows, self.tolerance = 2 * size - 3, SIGNS_TOLERANCE
+        rows = 2 * size - 3
+        self.tolerance = SIGNS_TOLERANCE
         return self._tensor(form, COUNT, rows, width), self._order(rows), 2
 
     def pair_scores(self, product: torch.dtype = SINGLE, *types: torch.dtype) -> Variant:

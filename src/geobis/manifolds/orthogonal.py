@@ -128,14 +128,16 @@ class Orthogonal(Manifold):
             return PROJECTED_BLOCKS[plan.blocks](points, direction, plan, tangent, self.horizontal)
         if direction.scales is None and rows > columns and not direction.signed:
             # Rotating rows by skew(GXᴴ) would halve the part of ξ outside the span of X.
-            point, followed = points.points(), direction.gradient.read()
+            point = points.points()
+            followed = direction.gradient.read()
             doubled = torch.baddbmm(followed, point, point.mH @ followed, beta=2, alpha=-1)
             direction = direction.updated(Matrices.of(doubled))
         return PAIR_BLOCKS[plan.blocks](points, direction, plan, unit_rows=rows == columns)
 
     def _followed_tangent(self, points: Matrices, direction: Direction) -> Tensor:
         """The tangent along which the points are to descend, in new memory."""
-        point, followed = points.points(), direction.gradient.read()
+        point = points.points()
+        followed = direction.gradient.read()
         if direction.scales is not None:
             tangent = self.scaled_tangent(point, followed, direction.scales)
         elif direction.gradient in direction.carried:

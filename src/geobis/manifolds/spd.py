@@ -238,6 +238,7 @@ def _conjugate_gradients(product: Callable[[Tensor], Tensor], residual: Tensor) 
         length = squares / inner(heading, pushed)
         solution = solution + length * heading
         residual = residual - length * pushed
-        last_squares, squares = squares, inner(residual, residual)
+        last_squares = squares
+        squares = inner(residual, residual)
         heading = residual + squares / last_squares * heading
     return solution

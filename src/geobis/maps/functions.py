@@ -52,7 +52,8 @@ def _prepared(
     with_maps = [name for name, kind in MANIFOLDS.items() if kind.has_maps()]
     if manifold not in with_maps:
         raise ValueError(f"manifold={manifold!r} has no such map. Use one of {with_maps}.")
-    names, tensors = " and ".join(given), list(given.values())
+    names = " and ".join(given)
+    tensors = list(given.values())
     if not all(isinstance(each, Tensor) for each in tensors):
         raise ValueError(f"{names} must be tensors. Convert them with torch.as_tensor.")
     options = {"manifold": manifold, **scale}

@@ -8,11 +8,16 @@ from geobis.numerics.norms import dot
 from geobis.numerics.refusals import anywhere
 from geobis.numerics.smooth import under_transformed_derivative
 
-MOST_ITERATIONS, LONGEST_STEP, LARGEST_RATE = 500, 2.0, 10.0
+MOST_ITERATIONS = 500
+LONGEST_STEP = 2.0
+LARGEST_RATE = 10.0
 # It stops at this length of the gradient, or at the larger one if rounding allows no less.
 TOLERANCES = {torch.float32: 1e-8, torch.float64: 1e-10}
-FOR_DERIVATIVES, STALLED = 1e-13, 1e-5
-NUDGE, PATIENCE, BEST_PACE = 0.03, 5, 1e-3
+FOR_DERIVATIVES = 1e-13
+STALLED = 1e-5
+NUDGE = 0.03
+PATIENCE = 5
+BEST_PACE = 1e-3
 
 
 def _nudged(space: Manifold, point: Tensor, axes: tuple[None, ...]) -> Tensor:
@@ -33,7 +38,8 @@ def frechet_mean(
     Derivatives pass through the iterations. They converge as the start is forgotten, so for them
     the start is first moved in every direction.
     """
-    mean, axes = space.centre(points.detach(), weights.detach()), (None,) * count
+    mean = space.centre(points.detach(), weights.detach())
+    axes = (None,) * count
     tolerance = TOLERANCES.get(dtype.to_real(), 1e-6)
     wanted = torch.is_grad_enabled() and any(
         torch.func.debug_unwrap(each).requires_grad for each in (points, weights)
@@ -42,12 +48,17 @@ def frechet_mean(
         wanted or under_transformed_derivative() or torch.autograd.forward_ad._current_level >= 0
     )
     if differentiated:
-        mean, tolerance = _nudged(space, mean, axes), FOR_DERIVATIVES
-    last, rate, least, idle = None, torch.tensor(1.0), torch.tensor(torch.inf), torch.tensor(0)
+        mean = _nudged(space, mean, axes)
+        tolerance = FOR_DERIVATIVES
+    last = None
+    rate = torch.tensor(1.0)
+    least = torch.tensor(torch.inf)
+    idle = torch.tensor(0)
     for _ in range(MOST_ITERATIONS):
         pull, slope = space.pull(mean, points, weights)
         length = slope.norm(dim=-1)
-        idle, least = (idle + 1) * ~(length < least), least.minimum(length)
+        idle = (idle + 1) * ~(length < least)
+        least = least.minimum(length)
         going = unfinished = (length > tolerance) & ((idle < PATIENCE) | (length > STALLED))
         if not anywhere(going):
             return space.represent(mean, points)
@@ -58,7 +69,8 @@ def frechet_mean(
         if last is not None:
             secant = (dot(last, last) / dot(last, last - slope))[..., 0] * rate
             rate = secant.where(secant > 0, 1.0).clamp(max=LARGEST_RATE)
-        last, rate = slope, rate.minimum(LONGEST_STEP / length) * going
+        last = slope
+        rate = rate.minimum(LONGEST_STEP / length) * going
         mean = space.expmap(mean, pull * rate[(..., *axes)])
         if not anywhere(unfinished):
             return space.represent(mean, points)

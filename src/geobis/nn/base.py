@@ -48,7 +48,8 @@ class FactoredConvolution(nn.Module):
         self.kernel_size = for_each_axis("kernel_size", kernel_size, self.dimensions)
         self.stride = for_each_axis("stride", stride, self.dimensions)
         self.dilation = for_each_axis("dilation", dilation, self.dimensions)
-        self.padding, self.padding_mode = padding, padding_mode
+        self.padding = padding
+        self.padding_mode = padding_mode
         self._paddings = paddings_of(self._axes, padding, padding_mode)
         if dtype is not None and not dtype.is_floating_point:
             raise ValueError(f"dtype={dtype} is not valid. Give a real floating-point type.")
@@ -117,7 +118,8 @@ class FactoredConvolution(nn.Module):
 
     def _built(self, certified: bool) -> Tensor:
         given = self._factors()
-        kind, dtype = given["mixer"].device.type, given["mixer"].dtype
+        kind = given["mixer"].device.type
+        dtype = given["mixer"].dtype
         precise = torch.promote_types(dtype, torch.float32)
         exactly = full_precision() if certified and not is_recording() else nullcontext()
         with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False), exactly:
@@ -160,7 +162,8 @@ class FactoredConvolution(nn.Module):
     def _watch(self, factors: list[Tensor]) -> None:
         """Check the 1st, 2nd, 4th, 8th… pass of training. To check each would cost a third more."""
         self._training_passes += 1
-        watched, self._watched = self._watched, None
+        watched = self._watched
+        self._watched = None
         if self._training_passes.bit_count() == 1 and not factors[0].is_meta:
             fresh = Download(torch.stack(list(map(spoilt_flag, factors))))
             if is_accelerated(factors[0]):

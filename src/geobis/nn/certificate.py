@@ -47,7 +47,8 @@ def correction(factor: Tensor, layer: str, name: str, waits: bool = True) -> Ten
     if waits and not (is_recording() or anywhere(~excess.isfinite())) and anywhere(spoilt):
         values = decomposed(torch.linalg.svdvals, tall).square()
         spoilt = (values > 1 + tolerance_of(factor.dtype)) | (values < LEAST_OF_AN_AVERAGE**2)
-        change, spoilt = tall - polar_factor(tall), spoilt.any()
+        change = tall - polar_factor(tall)
+        spoilt = spoilt.any()
     if waits:
         message = f"{layer} is no longer orthogonal: its {name} is off. {ADVICE}"
         refuse(spoilt, message, RuntimeError)

@@ -104,13 +104,17 @@ class OrthogonalConv2d(_Convolution):
         Conv2d(3, 16, kernel_size=(3, 3), stride=(2, 2), padding=(1, 1), padding_mode=circular)
     """
 
-    dimensions, _plain, _convolve = 2, nn.Conv2d, staticmethod(functional.conv2d)
+    dimensions = 2
+    _plain = nn.Conv2d
+    _convolve = staticmethod(functional.conv2d)
 
 
 class OrthogonalConv1d(_Convolution):
     """As `OrthogonalConv2d`, for sequences."""
 
-    dimensions, _plain, _convolve = 1, nn.Conv1d, staticmethod(functional.conv1d)
+    dimensions = 1
+    _plain = nn.Conv1d
+    _convolve = staticmethod(functional.conv1d)
 
 
 class OrthogonalConvTranspose2d(FactoredConvolution):

@@ -32,7 +32,8 @@ def hook(layer: nn.Module, stride: Sequence[int], paddings: list[tuple[int, int]
 def _repeated(layer: Any, image: Any) -> Tensor:
     """PyTorch wraps around only once, so a smaller image is repeated, and its surplus noted."""
     _, reach, steps = layer.circle
-    sizes, times = image.shape[-len(reach) :], [max(each, 1) for each in reach]
+    sizes = image.shape[-len(reach) :]
+    times = [max(each, 1) for each in reach]
     if any(size < least for size, least in zip(sizes, reach, strict=True)):
         image = image.tile(times)
         image.surplus = [(k - 1) * n // s for k, n, s in zip(times, sizes, steps, strict=True)]

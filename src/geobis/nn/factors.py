@@ -22,7 +22,8 @@ def factor_shapes(
     inputs: int, outputs: int, groups: int, axes: list[Axis]
 ) -> dict[str, tuple[int, ...]]:
     """The factors that map this many channels of each group."""
-    taps, delays = math.prod(axis.window for axis in axes), len(_delayed_axes(axes))
+    taps = math.prod(axis.window for axis in axes)
+    delays = len(_delayed_axes(axes))
     width = max(inputs, outputs // taps) if delays else inputs
     shapes: dict[str, tuple[int, ...]] = {"mixer": (groups, outputs, taps * width)}
     if delays and width > 1:

@@ -24,15 +24,19 @@ SERIES: dict[Callable[..., Tensor], tuple[float, float]] = {
 # What stands for a root of zero under `torch.func`'s derivatives. Float32 can hold it.
 LEAST_ROOT = 1e-25
 # Of the trapezoidal rule in log s, which ends this far below and above the eigenvalues' logarithms.
-NODES, BELOW, ABOVE = 160, 36, 18
+NODES = 160
+BELOW = 36
+ABOVE = 18
 # Up to this condition number, the quicker decomposition of a square keeps twelve digits.
 WELL_CONDITIONED = 1e4
 
 
 def ratio(function: Callable[..., Tensor], squares: Tensor) -> Tensor:
     """f(t)/t as a function of t², for an f in `SERIES`."""
-    small, (cubic, quintic) = squares < SMALL, SERIES[function]
-    roots, near = squares.masked_fill(small, 0.25).sqrt(), squares.masked_fill(~small, 0)
+    small = squares < SMALL
+    cubic, quintic = SERIES[function]
+    roots = squares.masked_fill(small, 0.25).sqrt()
+    near = squares.masked_fill(~small, 0)
     return torch.where(small, 1 + near * (cubic + near * quintic), function(roots) / roots)
 
 
@@ -80,7 +84,8 @@ class _Root(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, slope: Tensor) -> Tensor:
         (roots,) = context.saved_tensors
-        zero, limit = roots == 0, slope.new_zeros(())
+        zero = roots == 0
+        limit = slope.new_zeros(())
         if torch.is_grad_enabled() and slope.requires_grad and anywhere(zero):
             # A loss f has the slope f′(d) / 2d by d², which at zero is f″ / 2.
             options: Any = {"create_graph": True, "materialize_grads": True}
@@ -114,7 +119,8 @@ def polar(matrices: Tensor) -> Tensor:
 
 def arctangent(matrices: Tensor) -> Tensor:
     """With each singular value t ≤ 1 turned into its arctangent, ∫₀¹ t / (1 + s²t²) ds."""
-    gram, total = matrices.mT @ matrices, 0
+    gram = matrices.mT @ matrices
+    total = 0
     for node, weight in zip(*np.polynomial.legendre.leggauss(12), strict=True):
         shifted = identity_like(gram) + float(node + 1) ** 2 / 4 * gram
         total = total + float(weight) / 2 * torch.linalg.inv_ex(shifted).inverse
@@ -154,7 +160,8 @@ class _Logarithm(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, slope: Tensor) -> tuple[Tensor | None, ...]:
-        needed, along = enumerate(context.needs_input_grad), _Logarithm._along
+        needed = enumerate(context.needs_input_grad)
+        along = _Logarithm._along
         return tuple(along(context, at, slope.mH).mH if need else None for at, need in needed)
 
     @staticmethod
@@ -167,7 +174,8 @@ class _Logarithm(torch.autograd.Function):
 def _by_resolvents(logarithms: Tensor, directions: list[Tensor]) -> Tensor:
     """The sum over all orders of ±∫ R·E₁·R·E₂ ⋯ R ds, for R = (Λ + s)⁻¹ and s > 0."""
     first = logarithms.amin(-1, keepdim=True) - BELOW
-    spacing, total = (logarithms.amax(-1, keepdim=True) + ABOVE - first) / NODES, directions[0] * 0
+    spacing = (logarithms.amax(-1, keepdim=True) + ABOVE - first) / NODES
+    total = directions[0] * 0
     for node in range(NODES):
         shift = (first + node * spacing).exp()
         resolvent = 1 / (logarithms.exp() + shift)

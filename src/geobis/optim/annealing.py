@@ -75,7 +75,8 @@ class Annealing:
         for group, lr, version in self._marks:
             if group["lr"] is not lr or _rate_mark(group)[1] != version:
                 return True
-        looked, self._looked_for_scheduler = self._looked_for_scheduler, True
+        looked = self._looked_for_scheduler
+        self._looked_for_scheduler = True
         # This one leaves no mark on the groups until it lowers their rates.
         return not looked and bool(schedulers_of(groups, ReduceLROnPlateau))
 
@@ -92,7 +93,8 @@ def _has_other_rates(group: Mapping[str, Any]) -> bool:
     """Whether a scheduler has marked the group, or it has another rate than it was built with."""
     if "initial_lr" in group:
         return True
-    lr, built = float(group["lr"]), group.get("built_lr")
+    lr = float(group["lr"])
+    built = group.get("built_lr")
     return built is not None and abs(lr - built) > ROUNDING * built
 
 

@@ -117,7 +117,8 @@ def warn_of_skip(names: list[str]) -> None:
 
 def obeys_flag(weight: Weight) -> bool:
     """Whether a flag on this weight's device can turn its whole step off."""
-    parameter, gradient = weight.parameter, weight.parameter.grad
+    parameter = weight.parameter
+    gradient = weight.parameter.grad
     if not backend(parameter).ASYNCHRONOUS or gradient is None:
         return False
     if gradient.layout is not torch.strided or is_sharded(parameter):

@@ -35,7 +35,8 @@ class Masters:
             # In a CUDA graph the device counts.
             state["step"] = int(state.get("step", 0)) + (inputs.elapsed is None)
 
-        changes, self._changes = self._changes, None
+        changes = self._changes
+        self._changes = None
         if changes is not None:
             for weight, state, change in zip(self._weights, states, changes, strict=True):
                 weight.bring_along(state)

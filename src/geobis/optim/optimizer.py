@@ -169,7 +169,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         """A completed copy of the group. The caller's is left as it is."""
         group = dict(param_group)
         # The base class refuses to mix groups that have names with groups that have none.
-        groups, self.param_groups = self.param_groups, []
+        groups = self.param_groups
+        self.param_groups = []
         try:
             super().add_param_group(group)
         finally:

@@ -20,7 +20,8 @@ _FORGET = "Call optimizer.reset(parameter), or build a new optimizer."
 
 def check_tensors(weight: Weight, state: Mapping[str, Any]) -> None:
     """Refuse an unsound weight, state or gradient."""
-    parameter, gradient = weight.parameter, weight.parameter.grad
+    parameter = weight.parameter
+    gradient = weight.parameter.grad
     assert gradient is not None
     if parameter.is_meta or parameter.is_inference():
         raise ValueError(
@@ -112,7 +113,8 @@ def _placed_like(parameter: Any, gradient: Any) -> Tensor:
 
     if not is_sharded(gradient):
         raise ValueError("it is a DTensor, and its gradient is not. Distribute the gradient alike.")
-    mesh, device = parameter.device_mesh, parameter.device.type
+    mesh = parameter.device_mesh
+    device = parameter.device.type
     if device != mesh.device_type:
         backends = [torch.distributed.get_backend_config(group) for group in mesh.get_all_groups()]
         if not all(f"{device}:" in backend for backend in backends):
@@ -121,6 +123,7 @@ def _placed_like(parameter: Any, gradient: Any) -> Tensor:
                 'Call init_process_group(backend="cpu:gloo,cuda:nccl").'
             )
     gradient = gradient.redistribute(mesh, parameter.placements)
-    shape, stride = gradient.shape, gradient.stride()
+    shape = gradient.shape
+    stride = gradient.stride()
     local = _local(gradient.to_local())
     return DTensor.from_local(local, mesh, parameter.placements, shape=shape, stride=stride)

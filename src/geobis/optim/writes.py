@@ -51,7 +51,8 @@ class WriteWatch:
     def check(self, weight: Weight, state: State) -> Change | None:
         """What has happened to the weight. If that left it off its manifold, a `ValueError`."""
         parameter = weight.parameter
-        seen, now = self._stamps.get(parameter), stamp_of(parameter)
+        seen = self._stamps.get(parameter)
+        now = stamp_of(parameter)
         if seen == now and parameter not in self._unstepped:
             return None
         if seen is not None and _is_cast_up(seen, now):

@@ -113,7 +113,8 @@ def _signs(shape: Any, like: Tensor, seed: int) -> Tensor:
 
 def _inputs(adapter: Adapter, count: int) -> Tensor:
     """In the type that the pretrained layer takes."""
-    base, down = adapter.layer.get_base_layer(), adapter.down
+    base = adapter.layer.get_base_layer()
+    down = adapter.down
     weight = getattr(base, "weight", down)
     kind = getattr(base, "compute_dtype", None) or (down if _is_packed(adapter) else weight).dtype
     spans = zip(getattr(base, "dilation", ()), down.shape[2:], strict=False)
@@ -123,7 +124,8 @@ def _inputs(adapter: Adapter, count: int) -> Tensor:
 @torch.no_grad()
 def _adds_the_product(adapter: Adapter) -> bool:
     layer, name, down, up = adapter
-    inputs, scaling = _inputs(adapter, 4), adapter.scaling
+    inputs = _inputs(adapter, 4)
+    scaling = adapter.scaling
     first = _signs(down.shape, down, 1) / math.sqrt(down[0].numel())
     second = _signs(up.shape, up, 2) / math.sqrt(len(down)) / (scaling or 1)
     # A variant may keep statistics in buffers, which must not see this.

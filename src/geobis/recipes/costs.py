@@ -52,7 +52,8 @@ def measure_costs(
 
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     weights = [parameter.detach().clone() for parameter in parameters]
-    saved, originals = copy.deepcopy(optimizer.state_dict()), [dict(group) for group in groups]
+    saved = copy.deepcopy(optimizer.state_dict())
+    originals = [dict(group) for group in groups]
     held = list(optimizer.param_groups)
     seconds: list[list[float]] = [[] for _ in settings]
     try:

@@ -81,9 +81,11 @@ def param_groups(
     if not isinstance(model, nn.Module):
         raise ValueError(f"model is a {type(model).__name__}. Give the torch.nn.Module itself.")
     names = names_of(model)
-    chosen, storages = match(names, patterns, exclude), _storages(model)
+    chosen = match(names, patterns, exclude)
+    storages = _storages(model)
     groups: list[tuple[dict[str, Any], list[Tensor]]] = []
-    strays, cautions = [], defaultdict(list)
+    strays = []
+    cautions = defaultdict(list)
     for parameter, (name, *_) in names.items():
         storage = storages[parameter]
         manifold, given = chosen.get(
@@ -139,7 +141,8 @@ def _start(
     parameter: Tensor, options: dict[str, Any], storage: Storage
 ) -> tuple[Constraint | None, list[str | None]]:
     """What to project the weight onto, if it is off its manifold, and what to warn of."""
-    constraint, padded = constraint_of(parameter, options), storage.padding is not None
+    constraint = constraint_of(parameter, options)
+    padded = storage.padding is not None
     if parameter.is_meta:
         return None, []
     start = constraint_of(parameter, {**options, "gain": False})
@@ -185,11 +188,10 @@ def _as_stored(
         return found | {"shape": shape}
     if parameter.ndim > 2 + manifold.flattens:
         sizes = tuple(parameter.shape)
+        stacked = f" {STACKED}" if rowwise and len(sizes) == 3 else ""
         raise ValueError(
             f"{name} has shape {sizes}, which could be one matrix or a batch. Give "
             f'{options["manifold"]}={{"{name}": {{"shape": {sizes}}}}} for a batch, or the '
-            f"shape ({sizes[0]}, -1) for one matrix."
-            + f" {STACKED}"
-            * (rowwise and len(sizes) == 3)
+            f"shape ({sizes[0]}, -1) for one matrix.{stacked}"
         )
     return found

@@ -43,7 +43,8 @@ def storage_of(module: nn.Module, attribute: str, parameter: Tensor) -> Storage:
     if isinstance(module, nn.modules.conv._ConvNd):
         # Each group of channels is a layer of its own.
         channels = module.in_channels if module.transposed else module.out_channels
-        whole, apart = (channels, -1), (module.groups, channels // module.groups, -1)
+        whole = channels, -1
+        apart = module.groups, channels // module.groups, -1
         windows = zip(module.kernel_size, module.stride, module.dilation, strict=True)
         overlapping = any((size - 1) * gap >= stride for size, stride, gap in windows)
         matrices = apart if module.groups > 1 else whole

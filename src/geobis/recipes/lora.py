@@ -24,7 +24,8 @@ from geobis.recipes.muon import Muon
 from geobis.recipes.patterns import names_of
 
 # The rate was tuned on runs of this length. Noise adds up as the root of the number of steps.
-TUNED_STEPS, TUNED_RATE = 40, 0.01
+TUNED_STEPS = 40
+TUNED_RATE = 0.01
 # The input factor starts at random, so it has further to go than the weight has.
 TURN = 10
 # Decay takes this, over the number of steps, off the update at each step of the full rate.
@@ -77,14 +78,16 @@ def lora_optimizer(
     check_number("lr", lr)
     check_number("weight_decay", weight_decay or 0)
     check_number("euclidean_lr", euclidean_lr)
-    names, found = names_of(model), adapters_of(model)
+    names = names_of(model)
+    found = adapters_of(model)
     if not found:
         raise ValueError(
             "model has no LoRA on a dense layer or a convolution whose two factors both train. "
             "Call peft.get_peft_model with a LoraConfig that targets one, or load the adapter with "
             "is_trainable=True."
         )
-    adapters, radii = plain_ones(model, found), []
+    adapters = plain_ones(model, found)
+    radii = []
     for adapter in adapters:
         with about(names[adapter.down][0]):
             radii.append(_radius(adapter))
@@ -146,7 +149,9 @@ def _radius(adapter: Adapter) -> float | None:
 
     None if the adapter has been trained in this form, so that a resumed run is left untouched.
     """
-    down, up, scaling = adapter.down, adapter.up, adapter.scaling
+    down = adapter.down
+    up = adapter.up
+    scaling = adapter.scaling
     options = {"manifold": "orthogonal", "shape": (len(down), -1), "radius": "start"}
     constraint = locate(down, options)
     size = pretrained_norm(adapter)

@@ -105,7 +105,8 @@ class Muon(ManifoldOptimizer):
         maximize: bool = False,
         **options: Unpack[Options],
     ) -> None:
-        free_rate, usual = 3e-3 if euclidean_lr is None else euclidean_lr, FOR_PARAMETERS
+        free_rate = 3e-3 if euclidean_lr is None else euclidean_lr
+        usual = FOR_PARAMETERS
         check_number("euclidean_lr", free_rate)
         if isinstance(params, nn.Module) and not isinstance(params, nn.ParameterList):
             if refused := [key for key in _VIEWS if key in options]:

@@ -35,10 +35,14 @@ RULES: dict[str, tuple[Callable[..., Any], dict[str, Any]]] = {
     "Muon, fixed-norm": (Muon, {"lr": 0.02, "manifold": "fixed-norm"}),
 }
 # The last one measures Adam's noise. Its columns take two programs on a GPU.
-STEPS, SHAPE = 16, (160, 528)
+STEPS = 16
+SHAPE = 160, 528
 # As a share of the distance moved. A whitener's product may be in bfloat16 on one side alone.
-LARGEST_DIFFERENCE, LARGEST_ERROR = 0.05, 1e-4
-TIMED_SHAPE, TIMED_WEIGHTS, TIMED_STEPS = (768, 768), 8, 10
+LARGEST_DIFFERENCE = 0.05
+LARGEST_ERROR = 1e-4
+TIMED_SHAPE = 768, 768
+TIMED_WEIGHTS = 8
+TIMED_STEPS = 10
 
 #: A line of the report, and whether it tells of nothing wrong.
 Line = tuple[str, bool]
@@ -57,7 +61,8 @@ def self_test(device: torch.device | str | None = None) -> bool:
         Whether all was well. Where only a kernel fails on a GPU, training is still correct: plain
         PyTorch takes that kernel's place.
     """
-    like, passed = _tensor_on(device), True
+    like = _tensor_on(device)
+    passed = True
     with warnings.catch_warnings(), torch.inference_mode(False), torch.device("cpu"):
         # The report says the same, and in full.
         warnings.filterwarnings("ignore", "geobis uses plain PyTorch")
@@ -113,7 +118,8 @@ def _kernels(like: Tensor) -> Iterator[Line]:
 
 def _weights(count: int, shape: tuple[int, int], like: Tensor, **options: Any) -> list[Tensor]:
     """On their manifold, with gradients, and the same on every device."""
-    generator, weights = torch.Generator().manual_seed(0), []
+    generator = torch.Generator().manual_seed(0)
+    weights = []
     for _ in range(count):
         start, gradient = torch.randn(2, *shape, generator=generator, dtype=torch.float32)
         weights.append(project_(start.clone(), **options).to(like).requires_grad_())
@@ -125,7 +131,8 @@ def _run(kind: Any, options: dict[str, Any], like: Tensor) -> tuple[Tensor, floa
     """How two weights have moved, and how far they are off their manifold."""
     manifold = options.get("manifold", "orthogonal")
     weights = _weights(2, SHAPE, like, manifold=manifold)
-    start, optimizer = torch.stack(weights).detach(), kind(weights, **options)
+    start = torch.stack(weights).detach()
+    optimizer = kind(weights, **options)
     for _ in range(STEPS):
         optimizer.step()
     error = max(constraint_error(weight, manifold=manifold) for weight in weights)

@@ -13,7 +13,9 @@ ASYMMETRY = 0.1
 # A pair is not made conjugate if that would cancel all but this share of its curvature.
 LEAST_REMAINDER = 1e-3
 # By default it keeps as many pairs as stay in a processor's cache, within these bounds.
-FEWEST, MOST, CACHED_ENTRIES = 5, 20, 2**16
+FEWEST = 5
+MOST = 20
+CACHED_ENTRIES = 2**16
 
 Preconditioner = Callable[[Tensor], Tensor]
 
@@ -32,7 +34,9 @@ class History:
     """
 
     def __init__(self, state: dict[str, Any]) -> None:
-        self.state, self.pairs, self.inverse = state, state["pairs"], state["inverse"]
+        self.state = state
+        self.pairs = state["pairs"]
+        self.inverse = state["inverse"]
         self.size = len(self.inverse)
         self._take_views()
 
@@ -51,7 +55,8 @@ class History:
     def _take_views(self) -> None:
         # Slicing takes longer than a small problem's arithmetic.
         count = len(self)
-        self._steps, self._changes = self.pairs[0, :count], self.pairs[1, :count]
+        self._steps = self.pairs[0, :count]
+        self._changes = self.pairs[1, :count]
         self._inverse = self.inverse[:count, :count]
         self._turned = self._steps.T, self._changes.T, self._inverse.T, self._inverse.diagonal()
 
@@ -70,9 +75,11 @@ class History:
             return
         slot = self._slot(1)
         last_step, last_change = self._steps[slot], self._changes[slot]
-        last, own = 1 / float(self.inverse[slot, slot]), float(step.dot(change))
+        last = 1 / float(self.inverse[slot, slot])
+        own = float(step.dot(change))
         forward, backward = float(step.dot(last_change)) / last, float(change.dot(last_step)) / last
-        gap, remainder = forward - backward, own - forward * backward * last
+        gap = forward - backward
+        remainder = own - forward * backward * last
         if gap * gap * last < ASYMMETRY**2 * own and remainder > LEAST_REMAINDER * own:
             step.sub_(last_step, alpha=forward)
             change.sub_(last_change, alpha=backward)
@@ -85,7 +92,8 @@ class History:
         if not own > LEAST_COSINE * math.sqrt(squares * float(step.dot(step))) > 0:
             return
         squares = float(change.dot(preconditioner(change))) if preconditioner else squares
-        slot, state = self._slot(0), self.state
+        slot = self._slot(0)
+        state = self.state
         self.pairs[0, slot], self.pairs[1, slot] = step, change
         state.update(count=state["count"] + 1, scale=own / squares)
         if state["count"] <= self.size:
@@ -103,7 +111,8 @@ class History:
                 return preconditioner(gradient)
             heading = gradient / gradient.abs().max()
             return heading.div_(heading.norm())
-        (steps, changes, inverse, reciprocals), scale = self._turned, self.state["scale"]
+        steps, changes, inverse, reciprocals = self._turned
+        scale = self.state["scale"]
         back = self._inverse.mv(self._steps.mv(gradient))
         rest = gradient.addmv(changes, back, beta=scale, alpha=-scale)
         rest = preconditioner(rest) if preconditioner else rest

@@ -93,7 +93,8 @@ class LBFGS(torch.optim.Optimizer):
         for name, function in (("preconditioner", preconditioner), ("callback", callback)):
             if not (function is None or callable(function)):
                 raise ValueError(f"{name} is a {type(function).__name__}. Give a function.")
-        self.preconditioner, self.callback = preconditioner, callback
+        self.preconditioner = preconditioner
+        self.callback = callback
         self.progress = is_on({"progress": progress}, "progress")
         # Schedulers, loggers and checkpoints look for a rate.
         super().__init__(params, VIEW | defaults | {"lr": 1.0})
@@ -136,7 +137,8 @@ class LBFGS(torch.optim.Optimizer):
         Args:
             closure: Computes the loss, calls `backward` on it, and returns it.
         """
-        self.result, settings = None, self.param_groups[0]
+        self.result = None
+        settings = self.param_groups[0]
         if closure is None and settings["lr"] == 0:
             # Distributed checkpointing asks for a fresh state in this way.
             pieces = self._pieces()
@@ -146,7 +148,8 @@ class LBFGS(torch.optim.Optimizer):
             raise ValueError("LBFGS needs a closure that computes the loss. Call step(closure).")
         run = Run(closure, self._pieces(), settings, self.preconditioner)
         starts = {piece.parameter: piece.parameter.clone() for piece in run.here.pieces}
-        history, start = self._history(run.here.gradient), run.result("stalled")
+        history = self._history(run.here.gradient)
+        start = run.result("stalled")
         with ExitStack() as stack:
             observer = self.callback
             if self.progress:

@@ -20,10 +20,8 @@ from geobis.optim.options import (
 from geobis.optim.weights import names_in
 
 VIEW = {key: DEFAULTS[key] for key in ("manifold", "shape", "side")}
-_COUNTS, _TOLERANCES = (
-    ("max_iter", "max_eval", "history_size"),
-    ("tolerance_grad", "tolerance_change", "max_time"),
-)
+_COUNTS = "max_iter", "max_eval", "history_size"
+_TOLERANCES = "tolerance_grad", "tolerance_change", "max_time"
 _OPTIONAL = ("max_eval", "history_size", "max_time")
 _EMBEDDED = ["euclidean", *(name for name, kind in MANIFOLDS.items() if kind.embedded)]
 _KNOWN = (*_COUNTS, *_TOLERANCES, *VIEW, *(key for key in OPTIONAL if key != "grow_to"))

@@ -125,7 +125,9 @@ class Position:
     """A point, and the gradient there, which must be the parameters' present one."""
 
     def __init__(self, pieces: Sequence[Piece], chart: Chart, loss: float) -> None:
-        self.pieces, self.chart, self.loss = pieces, chart, loss
+        self.pieces = pieces
+        self.chart = chart
+        self.loss = loss
         self.gradient = chart.flat([piece.coordinates() for piece in pieces])
 
     @cached_property
@@ -169,7 +171,9 @@ class Position:
 def write(pieces: Sequence[Piece]) -> None:
     """Give the parameters these values."""
     for piece in pieces:
-        parameter, layout, point = piece.parameter, piece.layout, piece.point
+        parameter = piece.parameter
+        layout = piece.layout
+        point = piece.point
         if isinstance(piece.radii, Tensor) or piece.radii != 1:
             point = point * piece.radii
         if layout.transposed or layout.part:

@@ -12,7 +12,8 @@ class Replicas:
     """The processes that average these parameters' gradients. Others may have other work."""
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters, self._groups = set(parameters), list[Any]()
+        self._parameters = set(parameters)
+        self._groups = list[Any]()
         self._device = parameters[0].device
 
     @contextmanager

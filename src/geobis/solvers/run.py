@@ -21,7 +21,8 @@ ROUNDING = 8
 # It gives up after this many iterations that bring no new low, of the loss or of the gradient.
 PATIENCE = 10
 # It has then converged, if these shares are left: of the loss to gain, and of the largest gradient.
-SETTLED_LOSS, SETTLED_GRADIENT = 1e-12, 1e-4
+SETTLED_LOSS = 1e-12
+SETTLED_GRADIENT = 1e-4
 
 
 class Result(NamedTuple):
@@ -44,12 +45,17 @@ class Run:
         settings: Mapping[str, Any],
         preconditioner: Callable[[list[Tensor]], Any] | None,
     ) -> None:
-        self.settings, self.iterations, self.evaluations = settings, 0, 0
-        self._closure, self._preconditioner, self._began = closure, preconditioner, time.monotonic()
+        self.settings = settings
+        self.iterations = 0
+        self.evaluations = 0
+        self._closure = closure
+        self._preconditioner = preconditioner
+        self._began = time.monotonic()
         # The closure keeps the user's own precision.
         self._exactly = full_precision if is_lowered() else nullcontext
         self._rounding = ROUNDING * max(torch.finfo(each.parameter.dtype).eps for each in pieces)
-        self._replicas, self._chart = Replicas([p.parameter for p in pieces]), Chart(pieces)
+        self._replicas = Replicas([p.parameter for p in pieces])
+        self._chart = Chart(pieces)
         with self._replicas.watching():
             self.first_loss, self.here = self._evaluate(pieces)
         if all(piece.parameter.grad is None for piece in pieces):
@@ -103,11 +109,14 @@ class Run:
         start = Trial(0.0, here.loss, -float(here.gradient.dot(direction)), here)
         if not -math.inf < start.slope < 0:
             return False
-        attempt, rounding = partial(self._attempt, direction), self._rounding * abs(here.loss)
+        attempt = partial(self._attempt, direction)
+        rounding = self._rounding * abs(here.loss)
         (size, _, _, there), state["size"] = search(start, attempt, rounding, state["size"])
         if there is here:
             return False
-        self.here, self.iterations, self._gain = there, self.iterations + 1, -size * start.slope
+        self.here = there
+        self.iterations = self.iterations + 1
+        self._gain = -size * start.slope
         with self._exactly():
             change = torch.sub(there.gradient, here.gradient, out=here.gradient)
             history.conjugate_(direction.mul_(-size), change)
@@ -116,7 +125,10 @@ class Run:
 
     def iterate(self, history: History, observer: Callable[[Result], Any] | None) -> str:
         """Go on until there is a reason to stop, and return that."""
-        settings, state, idle, change = self.settings, history.state, 0, math.inf
+        settings = self.settings
+        state = history.state
+        idle = 0
+        change = math.inf
         least_loss = least_peak = math.inf
         while True:
             loss, peak = self.here.loss, self.here.peak

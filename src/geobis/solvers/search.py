@@ -6,7 +6,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 Found = TypeVar("Found")
 
-SUFFICIENT_DECREASE, FLATTENING = 1e-4, 0.9
+SUFFICIENT_DECREASE = 1e-4
+FLATTENING = 0.9
 MOST_TRIALS = 40
 
 

@@ -19,9 +19,11 @@ def fresh_state(gradient: Tensor, size: int) -> dict[str, Any]:
 
 def resized(state: Mapping[str, Any], gradient: Tensor, size: int) -> dict[str, Any]:
     """A state for such gradients and this many pairs, with the latest of these that fit."""
-    history, pairs = History(fresh_state(gradient, size)), state.get("pairs")
+    history = History(fresh_state(gradient, size))
+    pairs = state.get("pairs")
     if pairs is not None and pairs.shape[2] == len(gradient):
-        count, held = state["count"], pairs.shape[1]
+        count = state["count"]
+        held = pairs.shape[1]
         for place in range(max(count - held, 0), count):
             history.add(*pairs[:, place % held].to(gradient))
     return history.state

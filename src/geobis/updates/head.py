@@ -36,7 +36,8 @@ def head_direction(
     all_reduce: AllReduce = alone,
 ) -> tuple[Tensor, HeadState]:
     """The direction to descend, whose entries are about as large as Adam's, and the new state."""
-    (first, second), width = betas, gradient.shape[1]
+    first, second = betas
+    width = gradient.shape[1]
     gradient = gradient.clamp(-LARGEST_ENTRY, LARGEST_ENTRY)
     momentum = state.momentum.lerp(gradient, 1 - first)
     sizes = torch.linalg.vector_norm(gradient, dim=1)

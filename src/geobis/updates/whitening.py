@@ -116,7 +116,8 @@ def _inverses(grams: Tensor) -> Tensor:
     systems /= norms
     # This bounds the eigenvalues of I − inverse·system. The first inverse is a multiple of I.
     error = (1 - LEAST_EIGENVALUE) / (1 + LEAST_EIGENVALUE)
-    start, factor = 1 + error, 2 / (2 - error**2)
+    start = 1 + error
+    factor = 2 / (2 - error**2)
     inverses = torch.add(identity * (2 * factor * start), systems, alpha=-factor * start**2)
     for _ in range(2):
         error = factor - 1

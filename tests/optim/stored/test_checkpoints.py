@@ -208,10 +208,8 @@ def test_keys_that_were_the_users_own_in_format_4_are_kept_under_other_names(pic
     old, expected = (build(manifold="lorentz") for _ in "12")
     for run in (old, expected):
         train(*run, range(3))
-    if pickled:
-        groups = old[1].param_groups
-    else:
-        groups = (saved := old[1].state_dict())["param_groups"]
+    saved = old[1].state_dict()
+    groups = old[1].param_groups if pickled else saved["param_groups"]
     groups[0].update(format_version=4, dim=768, split="train", curvature=-1)
     if pickled:
         old = pickle.loads(pickle.dumps(old))

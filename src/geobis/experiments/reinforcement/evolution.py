@@ -74,20 +74,25 @@ def estimate_gradient(
 
 class _Search:
     def __init__(self, settings: Evolution, pool: Executor | None, workers: int) -> None:
-        self.settings, self.pool, self.workers = settings, pool, workers
+        self.settings = settings
+        self.pool = pool
+        self.workers = workers
         environment = open_environment(settings.environment)
         observations = environment.observation_space.shape[0]
         self.policy = build_policy(settings, observations, environment.action_space.shape[0])
         self.optimizer = build_optimizer(settings, self.policy)
         # One imaginary observation of mean 0 and variance 1 starts the running moments.
-        self.seen, self.sums, self.squares = 1, np.zeros(observations), np.ones(observations)
+        self.seen = 1
+        self.sums = np.zeros(observations)
+        self.squares = np.ones(observations)
         self.worker_seconds = 0.0
 
     def cpu_clock(self) -> float:
         return time.process_time() + self.worker_seconds
 
     def advance(self, step: int) -> None:
-        settings, snapshot = self.settings, self.snapshot()
+        settings = self.settings
+        snapshot = self.snapshot()
         seeds: list[tuple[int, ...]] = [
             (settings.seed, step, index) for index in range(settings.directions)
         ]

@@ -14,11 +14,13 @@ def gradient_norms(snapshot: Snapshot, seed: tuple[int, ...]) -> list[float]:
     The observations are held as they were, since an environment has no derivative.
     """
     _, observations = run_episode(snapshot, Actor(snapshot.weights), seed)
-    actor, states = Actor(snapshot.weights), []
+    actor = Actor(snapshot.weights)
+    states = []
     for observation in observations:
         actor.act(snapshot.normalised(observation))
         states.append(actor.state.astype(np.float64))
-    jacobian, norms = np.eye(size := len(actor.state)), []
+    jacobian = np.eye(size := len(actor.state))
+    norms = []
     for state in states[::-1][:LONGEST_LAG]:
         jacobian = jacobian * (1 - state**2) @ snapshot.weights["recurrent"]
         norms.append(float(np.linalg.norm(jacobian)) / size**0.5)

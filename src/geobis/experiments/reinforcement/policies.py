@@ -45,7 +45,8 @@ def build_optimizer(settings: Evolution, policy: nn.ParameterDict) -> torch.opti
     kind: Any = torch.optim.Adam
     options: dict[str, Any] = {}
     if settings.policy in DESIGNS:
-        kind, options = geobis.Adam, {"design": DESIGNS[settings.policy], "seed": settings.seed}
+        kind = geobis.Adam
+        options = {"design": DESIGNS[settings.policy], "seed": settings.seed}
         groups[1]["manifold"] = "euclidean"
     try:
         return kind(groups, lr=settings.lr, **options | (settings.options or {}))
@@ -61,7 +62,8 @@ class Actor:
         self.state = np.zeros(weights["readout"].shape[1], np.float32)
 
     def act(self, observation: np.ndarray) -> np.ndarray:
-        weights, features = self.weights, observation.astype(np.float32)
+        weights = self.weights
+        features = observation.astype(np.float32)
         if "recurrent" in weights:
             entering = weights["embedding"] @ features
             features = self.state = np.tanh(weights["recurrent"] @ self.state + entering)

@@ -87,7 +87,8 @@ def run_episode(
     environment = open_environment(snapshot.environment)
     low, high = environment.action_space.low, environment.action_space.high
     observation, _ = environment.reset(seed=int(np.random.SeedSequence(seed).generate_state(1)[0]))
-    total, seen = 0.0, []
+    total = 0.0
+    seen = []
     for _ in range(snapshot.horizon):
         seen.append(observation)
         action = actor.act(snapshot.normalised(observation))

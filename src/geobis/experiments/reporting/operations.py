@@ -54,7 +54,8 @@ def _column(size: int) -> dict[str, str]:
             _time_step(size, design="partition", cell_size=cell_size),
         ),
     }
-    free, start = _time_step(size, manifold="euclidean"), _start(size)
+    free = _time_step(size, manifold="euclidean")
+    start = _start(size)
     drifted = start + 1e-3 * torch.randn_like(start)
     projection = _time(lambda: geobis.project_(drifted.clone()))
     for period in PERIODS:

@@ -56,7 +56,8 @@ def _costs(clock: str, table: Table, axes: Axes) -> None:
     for index, label in enumerate(labels):
         points = []
         for row in (row for row in table.rows if row.label == label):
-            budget, cost = row.settings.get("budget"), geometric_interval(row.costs(clock))
+            budget = row.settings.get("budget")
+            cost = geometric_interval(row.costs(clock))
             if budget is None:
                 axes.axhline(cost[0], color=f"C{index}", linestyle="--", linewidth=1)
             elif budget != "scheduled":

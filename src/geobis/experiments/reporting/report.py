@@ -89,7 +89,9 @@ def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
 
 def _against_first(table: Table, row: Row, clock: str) -> dict[str, str]:
     """The row against the first one, seed by seed, with 95% intervals."""
-    first, gain, ratio = table.rows[0], ABSENT, ABSENT
+    first = table.rows[0]
+    gain = ABSENT
+    ratio = ABSENT
     scores = row.paired(first, lambda each: [result.final.score for result in each.results])
     times = row.paired(first, lambda each: each.costs(clock))
     if row is not first and len(scores) > 1:

@@ -81,7 +81,8 @@ class Table:
         """(label, budgets, second moments) for each set of rows that differ only in budget."""
         sweeps = defaultdict(list)
         for row in self.rows:
-            budget, moment = row.settings.get("budget"), row.mean("second_moment")
+            budget = row.settings.get("budget")
+            moment = row.mean("second_moment")
             if isinstance(budget, int | float) and moment and math.isfinite(moment):
                 rest = repr(row.settings | {"budget": type(budget)})
                 sweeps[row.label, rest].append((budget, moment))

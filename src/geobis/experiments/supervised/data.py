@@ -128,7 +128,8 @@ def _read_idx(path: Path, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _read_cifar_batch(path: Path) -> np.ndarray:
-    content, width = _read(path), 1 + 3 * 32 * 32
+    content = _read(path)
+    width = 1 + 3 * 32 * 32
     if len(content) != CIFAR_BATCH * width:
         raise _damaged(path, f"it has {len(content)} bytes, not {CIFAR_BATCH * width}")
     rows = np.frombuffer(content, np.uint8).reshape(CIFAR_BATCH, width)

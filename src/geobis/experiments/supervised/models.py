@@ -54,7 +54,8 @@ class DeepNetwork(Network):
     @torch.no_grad()
     def fix_ends(self, images: Tensor) -> None:
         """Embed by these images' principal components, and read out the first outputs, for good."""
-        pixels, hidden = images.flatten(1), self.embedding.out_features
+        pixels = images.flatten(1)
+        hidden = self.embedding.out_features
         components = torch.svd_lowrank(pixels, min(hidden, *pixels.shape))[2].T
         components *= self.EMBEDDED_SIZE * hidden**0.5 / (pixels @ components.T).norm(dim=1).mean()
         weights = nn.functional.pad(components, (0, 0, 0, hidden - len(components)))
@@ -130,7 +131,8 @@ class OrthogonalRNN(Network):
         self.bias = nn.Parameter(torch.zeros(hidden))
         self.readout = nn.Linear(hidden, outputs)
         self.orthogonal = ["recurrent"]
-        self.answers, self.signed = answers, signed
+        self.answers = answers
+        self.signed = signed
         if not settings.random_start:
             self.recurrent.weight.data.copy_(
                 _plane_rotations(hidden) if signed else torch.eye(hidden)

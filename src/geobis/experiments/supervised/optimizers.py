@@ -59,7 +59,8 @@ def view_in(options: Options) -> Options:
 def constraint_error(model: Network, settings: Supervised) -> float:
     """The largest over the constrained weights."""
     options: Options = settings.options or {}
-    manifold, view = options.get("manifold", "orthogonal"), view_in(options)
+    manifold = options.get("manifold", "orthogonal")
+    view = view_in(options)
     weights = (layer.weight.detach() for layer in orthogonal_layers(model))
     return max(geobis.constraint_error(weight, manifold, **view) for weight in weights)
 
@@ -80,7 +81,8 @@ def _weights(layer: nn.Module) -> list[nn.Parameter]:
 
 
 def _library(kind: Any, model: Network, settings: Supervised, options: Options) -> list[Optimizer]:
-    manifold, view = options.pop("manifold", "orthogonal"), view_in(options)
+    manifold = options.pop("manifold", "orthogonal")
+    view = view_in(options)
     patterns: Any = {manifold: {f"{name}.weight": view for name in model.orthogonal}}
     groups = geobis.param_groups(model, **patterns)
     free_lr = settings.euclidean_lr or (PEER_EUCLIDEAN_LR if kind is geobis.Muon else settings.lr)

@@ -34,7 +34,9 @@ class _Peer(torch.optim.Optimizer):
 
     def _direction(self, point: Any, group: dict[str, Any]) -> tuple[Tensor, float]:
         # Scalars are folded into the step size, which saves passes over the matrix.
-        state, direction, scale = self.state[point], point.grad, 1.0
+        state = self.state[point]
+        direction = point.grad
+        scale = 1.0
         step = state["step"] = state.get("step", 0) + 1
         if momentum := group["momentum"]:
             if step == 1:

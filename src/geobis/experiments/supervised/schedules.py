@@ -20,9 +20,11 @@ def measured_costs(optimizer: Any, training_step: Callable[[], object]) -> tuple
 
 def scheduled_shares(optimizer: Any) -> list[float]:
     """K* over the number of blocks, for each weight that has a schedule of its own."""
-    group, shares = optimizer.param_groups[0], []
+    group = optimizer.param_groups[0]
+    shares = []
     for weight in () if group["share_budget"] else weights_of([group]).values():
         if averages := optimizer.state[weight.parameter].get("schedule"):
-            count, (fixed, each, *_) = weight.plans[0].block_count, group["costs"]
+            count = weight.plans[0].block_count
+            fixed, each, *_ = group["costs"]
             shares.append(optimal_budget(averages[0], averages[1], fixed, each, count) / count)
     return shares

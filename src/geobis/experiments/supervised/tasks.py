@@ -100,7 +100,8 @@ def adding_batch(length: int, count: int, generator: torch.Generator) -> Batch:
 
 
 def _image_task(settings: OnImages, images: Images, generator: torch.Generator) -> Task:
-    count, pixels = len(images.training), images.training[0].numel()
+    count = len(images.training)
+    pixels = images.training[0].numel()
     if settings.batch_size > count:
         raise InputError(f"'batch_size' must be at most {count}, the size of {settings.data}.")
     order = torch.randperm(pixels, generator=torch.Generator().manual_seed(0))

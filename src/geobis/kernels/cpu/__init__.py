@@ -97,7 +97,8 @@ def combine(
     gain: Tensor | None = None,
     healthy: Tensor | None = None,
 ) -> None:
-    (count, height, width), like = targets.shape, ELEMENTS[targets.like.dtype]
+    count, height, width = targets.shape
+    like = ELEMENTS[targets.like.dtype]
     numbers = by_row(keep, count), by_row(gain, count) * (sources is not None)
     arguments = address_table(targets, sources or targets), height, width, like, *numbers
     tasks = count * height * -(-width // rows.RUN)
@@ -105,7 +106,8 @@ def combine(
 
 
 def transpose(sources: Matrices, targets: Matrices) -> None:
-    (count, height, width), sources = sources.shape, widened(sources)
+    count, height, width = sources.shape
+    sources = widened(sources)
     arguments = address_table(sources, targets), height, width, ELEMENTS[sources.like.dtype]
     in_parallel(rows.transpose, count * -(-width // rows.BAND), count * height * width, *arguments)
 
@@ -113,7 +115,8 @@ def transpose(sources: Matrices, targets: Matrices) -> None:
 def adopt(masters: Matrices, halves: Matrices) -> Tensor:
     if halves.parts[0].dtype is not torch.bfloat16:
         return reference.adopt(masters, halves)
-    entries, places = masters.rows * masters.columns, address_table(masters, halves)
+    entries = masters.rows * masters.columns
+    places = address_table(masters, halves)
     changed = np.empty((masters.count, -(-entries // rows.RUN)), np.bool_)
     in_parallel(rows.adopt, changed.size, masters.count * entries, places, entries, changed)
     return torch.from_numpy(changed)
@@ -128,20 +131,21 @@ def _transposed(squares: Tensor) -> Tensor:
 def mix(
     direction: Direction, points: Matrices | None = None, along: Tensor | None = None
 ) -> Matrices:
-    gradient, momentum = widened(direction.gradient, torch.bfloat16), direction.momentum
+    gradient = widened(direction.gradient, torch.bfloat16)
+    momentum = direction.momentum
     if momentum is None:
         return reference.mix(direction, points, along)
-    (count, height, width), followed = gradient.stored.shape, momentum
+    count, height, width = gradient.stored.shape
+    followed = momentum
     if direction.stored is not direction.followed or points:
         followed = Matrices(
             [momentum.like.new_empty(gradient.shape)], gradient.shape, gradient.transposed
         )
-    places, kinds = (
-        address_table(gradient, momentum, followed, points),
-        (gradient.parts[0], momentum.like),
-    )
+    places = address_table(gradient, momentum, followed, points)
+    kinds = gradient.parts[0], momentum.like
     numbers = mix_weights(direction), by_row(along, count), height, width
-    tasks, elements = count * height * -(-width // rows.RUN), (ELEMENTS[k.dtype] for k in kinds)
+    tasks = count * height * -(-width // rows.RUN)
+    elements = (ELEMENTS[k.dtype] for k in kinds)
     in_parallel(mixing.mix_rows, tasks, count * height * width, places, *numbers, *elements)
     return followed
 
@@ -208,7 +212,8 @@ def _turn_large_matrices(step: CellStep) -> None:
 
 
 def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
-    (count, height, width), size = vectors.shape, -(-vectors.shape[1] // cell_count)
+    count, height, width = vectors.shape
+    size = -(-vectors.shape[1] // cell_count)
     if size > LARGEST_SMALL_CELL:
         reference.sign_cells(vectors, order, cell_count)
         return
@@ -236,7 +241,8 @@ def mix_in_frame(space: RowSpace, points: Matrices, direction: Direction) -> Ten
 def frame_sizes(space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
     if space.kernel_name not in tables.SPACES:
         return reference.frame_sizes(space, points, gradient)
-    sizes, width = np.empty(points.shape[:2], ELEMENTS[points.like.dtype].dtype), points.columns
+    sizes = np.empty(points.shape[:2], ELEMENTS[points.like.dtype].dtype)
+    width = points.columns
     operands = _tables(space, points, Direction(gradient))
     blocks = points.count * -(-points.rows // tables.BLOCK)
     in_parallel(tables.frame_sizes, blocks, 2 * sizes.size * width, *operands, width, sizes)
@@ -250,7 +256,8 @@ def move_rows(step: RowStep) -> None:
         return
     numbers = points.columns, step_size, *space.limits(points.like.dtype)
     operands = *_tables(space, points, direction), mix_weights(direction), array(scales)
-    blocks, work = points.count * -(-points.rows // tables.BLOCK), 4 * math.prod(points.shape)
+    blocks = points.count * -(-points.rows // tables.BLOCK)
+    work = 4 * math.prod(points.shape)
     in_parallel(
         tables.move_rows, blocks, work, *operands, tables.RETRACTIONS.index(retraction), *numbers
     )

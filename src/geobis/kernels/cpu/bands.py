@@ -99,8 +99,10 @@ def multiply(
 ) -> None:
     """Mix, and fill `products`: (count, spans, cells, pitch, pitch). A task is one span."""
     _, spans, cell_count, pitch, _ = products.shape
-    height, side = order.shape[1], lanes(start(products))
-    stride, bands = height + -height % side + side, -(-width // side)
+    height = order.shape[1]
+    side = lanes(start(products))
+    stride = height + -height % side + side
+    bands = -(-width // side)
     scratch = aligned(3 * side * (stride + pitch), products)
     mixed = start(scratch)
     followed, points = advance(mixed, side * stride), advance(mixed, 2 * side * stride)
@@ -111,14 +113,17 @@ def multiply(
         index, span = task // spans, task % spans
         gradient = pointer(addresses[0, index], element)
         momentum = pointer(addresses[1, index] or addresses[2, index], products)
-        point, mix = pointer(addresses[2, index], products), advance(start(weights), 4 * index)
+        point = pointer(addresses[2, index], products)
+        mix = advance(start(weights), 4 * index)
         sums = advance(start(products), task * cell_count * pitch * pitch)
         for entry in range(cell_count * pitch * pitch):
             sums[entry] = 0.0
         for band in range(span * bands // spans, (span + 1) * bands // spans):
-            top, depth = band * side * height, min(side, width - band * side)
+            top = band * side * height
+            depth = min(side, width - band * side)
             for row in range(depth):
-                place, target = top + row * height, advance(mixed, row * stride)
+                place = top + row * height
+                target = advance(mixed, row * stride)
                 if addresses[1, index]:
                     old, new = advance(momentum, place), advance(gradient, place)
                     mix_row(old, new, mix, target, height, None, None)
@@ -127,8 +132,10 @@ def multiply(
             _read_band(mixed, stride, depth, height, followed)
             _read_band(advance(point, top), height, depth, height, points)
             for cell in range(cell_count):
-                begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
-                chosen, size = advance(start(order), index * height + begin), end - begin
+                begin = cell * height // cell_count
+                end = (cell + 1) * height // cell_count
+                chosen = advance(start(order), index * height + begin)
+                size = end - begin
                 for line in range(height + begin, height + end):
                     prefetch(point, top + line * side)
                     prefetch(momentum, top + line * side)
@@ -158,13 +165,15 @@ def solve(
 ) -> None:
     """Add up each cell's spans, and write R − I over the first."""
     _, spans, cell_count, pitch, _ = products.shape
-    height, area = order.shape[1], pitch * pitch
+    height = order.shape[1]
+    area = pitch * pitch
     room = 0 if quintics is None else SKEW_ROOM * (pitch + -pitch % strip_lanes(start(scales))) ** 2
     scratch, precise = aligned(area + room, scales), aligned(2 * area + pitch, step_sizes)
     cell_scales = advance(start(precise), 2 * area)
     for task in range(first_task, last_task):
         index, cell = task // cell_count, task % cell_count
-        begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
+        begin = cell * height // cell_count
+        end = (cell + 1) * height // cell_count
         product = advance(start(products), (index * spans * cell_count + cell) * area)
         for span in range(1, spans):
             other = advance(product, span * cell_count * area)
@@ -172,7 +181,9 @@ def solve(
                 store(product, entry, load(product, entry) + load(other, entry))
         for i in range(end - begin):
             cell_scales[i] = scales[index, order[index, begin + i]]
-        spare, system, step_size = start(scratch), start(precise), step_sizes[index]
+        spare = start(scratch)
+        system = start(precise)
+        step_size = step_sizes[index]
         cayley_increment(
             product, end - begin, pitch, cell_scales, step_size, cap, spare, system, quintics
         )
@@ -185,21 +196,27 @@ def update(
 ) -> None:
     """X ← X + (R − I)X, for each operand from the point on. A task is one band of one matrix."""
     _, spans, cell_count, pitch, _ = increments.shape
-    height, side = order.shape[1], lanes(start(increments))
-    bands, scratch = -(-width // side), aligned(side * (height + pitch + 8), increments)
-    columns, old = start(scratch), advance(start(scratch), side * height)
+    height = order.shape[1]
+    side = lanes(start(increments))
+    bands = -(-width // side)
+    scratch = aligned(side * (height + pitch + 8), increments)
+    columns = start(scratch)
+    old = advance(start(scratch), side * height)
     new = advance(old, side * pitch)
 
     for task in range(first_task, last_task):
-        index, top = task // bands, task % bands * side
+        index = task // bands
+        top = task % bands * side
         depth = min(side, width - top)
         factors = advance(start(increments), index * spans * cell_count * pitch * pitch)
         for operand in range(2, len(addresses)):
             band = advance(pointer(addresses[operand, index], increments), top * height)
             _read_band(band, height, depth, height, columns)
             for cell in range(cell_count):
-                begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
-                chosen, size = advance(start(order), index * height + begin), end - begin
+                begin = cell * height // cell_count
+                end = (cell + 1) * height // cell_count
+                chosen = advance(start(order), index * height + begin)
+                size = end - begin
                 _take_cell(columns, chosen, size, pitch, old)
                 for i in range(0, size, 8):
                     for slot in range(8):

@@ -29,7 +29,8 @@ SMALLEST_ANGLE = 1e-19
 @part
 def _eliminate(matrix: Any, size: int, pitch: int, pivot: int, begin: int, end: int) -> None:
     """One step of Gauss–Jordan, on the rows `begin` to `end`."""
-    source, step = advance(matrix, pivot * pitch), lanes(matrix)
+    source = advance(matrix, pivot * pitch)
+    step = lanes(matrix)
     inverse = 1.0 / source[pivot]
     # With this entry, the row operations below also write the inverse's own column.
     source[pivot] += 1.0
@@ -117,7 +118,8 @@ def cayley_increment(
     `spare` has room for a matrix of the product's type, and `precise` for two of float64. Unless
     `quintics` is None, they take the generator to its sign first, in the room after `spare`.
     """
-    side, generator = lanes(product), advance(precise, pitch * pitch)
+    side = lanes(product)
+    generator = advance(precise, pitch * pitch)
     for i in range(0, size, side):
         for j in range(0, size, side):
             transpose_tile(
@@ -125,7 +127,8 @@ def cayley_increment(
             )
     squares = 0.0
     for i in range(size):
-        row, own = advance(generator, i * pitch), scales[i]
+        row = advance(generator, i * pitch)
+        own = scales[i]
         forward, backward = advance(product, i * pitch), advance(spare, i * pitch)
         for j in range(size):
             row[j] = (np.float64(forward[j]) - backward[j]) / hypot(own, scales[j])

@@ -50,7 +50,8 @@ def aligned(count: int, like: Any) -> Any:
 @part
 def pack(source: Any, factor: float, target: Any, width: int) -> None:
     """Copy a multiple of a row, and pad it with zeros to whole vectors."""
-    step, scale = lanes(source), splat(source, factor)
+    step = lanes(source)
+    scale = splat(source, factor)
     whole = width - width % step
     for column in range(0, whole, step):
         store(target, column, scale * load(source, column))
@@ -157,17 +158,22 @@ def turn_cells(
     room = 0 if quintics is None else SKEW_ROOM * (most + -most % strip_lanes(start(scales))) ** 2
     scratch = aligned((pitch + TILE) * stride + 2 * pitch * pitch + room, scales)
     precise = aligned(pitch * (2 * pitch + 1), step_sizes)
-    packed, tile = start(scratch), advance(start(scratch), pitch * stride)
-    product, system = advance(tile, TILE * stride), start(precise)
+    packed = start(scratch)
+    tile = advance(start(scratch), pitch * stride)
+    product = advance(tile, TILE * stride)
+    system = start(precise)
     spare, cell_scales = advance(product, pitch * pitch), advance(system, 2 * pitch * pitch)
 
     for task in range(first_task, last_task):
         index, cell = task // cell_count, task % cell_count
-        begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
-        rows, size = order[index, begin:end], end - begin
+        begin = cell * height // cell_count
+        end = (cell + 1) * height // cell_count
+        rows = order[index, begin:end]
+        size = end - begin
         gradient = pointer(addresses[0, index], element)
         momentum = pointer(addresses[1, index] or addresses[0, index], scales)
-        point, mix = pointer(addresses[2, index], scales), advance(start(weights), 4 * index)
+        point = pointer(addresses[2, index], scales)
+        mix = advance(start(weights), 4 * index)
 
         for i in range(size):
             pack(advance(point, rows[i] * width), 1.0, advance(packed, i * stride), width)

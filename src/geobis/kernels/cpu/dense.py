@@ -21,7 +21,8 @@ def skew(first_task: int, last_task: int, product: Any, transposed: Any, scales:
     for task in range(first_task, last_task):
         index, i = task // scales.shape[1], task % scales.shape[1]
         row, column = product[index, i], transposed[index, i]
-        others, own = scales[index], scales[index, i]
+        others = scales[index]
+        own = scales[index, i]
         for j in range(len(row)):
             row[j] = (row[j] - column[j]) / hypot(own, others[j])
 

@@ -46,8 +46,10 @@ def pair_scores(
     for task in range(first_task, last_task):
         index, i, base = _row_of_task(task, scales.shape[1])
         upper, lower = product[index, i, i + 1 :], transposed[index, i, i + 1 :]
-        others, own_scale = scales[index, i + 1 :], scales[index, i]
-        norms, own_norm = row_norms[index, i + 1 :], row_norms[index, i]
+        others = scales[index, i + 1 :]
+        own_scale = scales[index, i]
+        norms = row_norms[index, i + 1 :]
+        own_norm = row_norms[index, i]
         target = scores[index, base:]
         for j in range(len(upper)):
             length = hypot(own_norm, norms[j]) / hypot(own_scale, others[j])
@@ -61,9 +63,12 @@ def proxy_scores(
     """Expected block norms, one task a row."""
     for task in range(first_task, last_task):
         index, i, base = _row_of_task(task, scales.shape[1])
-        other_sizes, own_size = sizes[index, i + 1 :], np.float64(sizes[index, i])
-        others, own_scale = scales[index, i + 1 :], scales[index, i]
-        norms, own_norm = row_norms[index, i + 1 :], np.float64(row_norms[index, i])
+        other_sizes = sizes[index, i + 1 :]
+        own_size = np.float64(sizes[index, i])
+        others = scales[index, i + 1 :]
+        own_scale = scales[index, i]
+        norms = row_norms[index, i + 1 :]
+        own_norm = np.float64(row_norms[index, i])
         target = scores[index, base:]
         for j in range(len(others)):
             typical = (own_size * norms[j]) ** 2 + (own_norm * other_sizes[j]) ** 2
@@ -109,11 +114,13 @@ def rotate_pairs(
             prefetch_strip(rows, (row + LOOKAHEAD) * width + column)
             store(panel, row * step, load_strip_until(advance(rows, row * width), column, width))
         # A draw lists the pairs of one first row together, so that row stays in registers.
-        held, upper = 0, load_strip(panel, 0)
+        held = 0
+        upper = load_strip(panel, 0)
         for pair in range(len(first)):
             if first[pair] != held:
                 store(panel, held * step, upper)
-                held, upper = first[pair], load_strip(panel, first[pair] * step)
+                held = first[pair]
+                upper = load_strip(panel, first[pair] * step)
             tangent, sine = splat_strip(panel, shears[0, pair]), splat_strip(panel, shears[1, pair])
             lower = load_strip(panel, second[pair] * step)
             upper += tangent * lower

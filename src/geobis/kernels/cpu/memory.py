@@ -43,7 +43,9 @@ def widened(stack: Matrices, but: torch.dtype | None = None) -> Matrices:
 
 def mix_weights(direction: Direction) -> np.ndarray:
     """For each matrix, the followed mix's two weights, and then the stored one's."""
-    followed, stored, count = direction.followed, direction.stored, direction.gradient.count
+    followed = direction.followed
+    stored = direction.stored
+    count = direction.gradient.count
     if followed.shares is None or followed.other is None:
         return np.array([(*followed[:2], *stored[:2])], np.float64).repeat(count, 0)
     ends = np.array(

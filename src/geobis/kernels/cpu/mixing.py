@@ -52,7 +52,8 @@ def mix_row(
     """
     a, b = splat(momentum, weights[0]), splat(momentum, weights[1])
     factors = a, b, splat(momentum, weights[2]), splat(momentum, weights[3])
-    least, step = splat(momentum, NEGLIGIBLE), lanes(momentum)
+    least = splat(momentum, NEGLIGIBLE)
+    step = lanes(momentum)
     whole = width - width % step
     for column in range(0, whole, step):
         new = load(gradient, column)

@@ -30,10 +30,12 @@ def probe_generators(
 ) -> Tensor:
     if over_rows if points.transposed else over_columns:
         return reference.probe_generators(points, vectors, probes, over_rows, over_columns)
-    (count, height, width), dtype = points.shape, ELEMENTS[probes.dtype].dtype
+    count, height, width = points.shape
+    dtype = ELEMENTS[probes.dtype].dtype
     vectors = widened(vectors, torch.bfloat16) if vectors.is_half else vectors
     operands = address_table(points, vectors), ELEMENTS[vectors.parts[0].dtype]
-    number, strip = probes.shape[0], STRIP_BYTES // dtype.itemsize
+    number = probes.shape[0]
+    strip = STRIP_BYTES // dtype.itemsize
     work = count * height * width * number // 2
     if points.transposed:
         padded = np.zeros((number, height + -height % strip), dtype)
@@ -46,7 +48,8 @@ def probe_generators(
             products = over_columns(torch.from_numpy(products)).numpy()
         squares = np.square(products, dtype=np.float64).sum(1)
         return torch.from_numpy(np.sqrt(squares / number).astype(dtype))
-    sizes, strips = np.empty((count, height), dtype), -(-width // strip)
+    sizes = np.empty((count, height), dtype)
+    strips = -(-width // strip)
     sums = np.zeros((count, 2, number, strips * strip), dtype)
     table = probes.data_ptr(), probes.stride(0)
     in_parallel(probing.sum_rows, count * strips, work, *operands, *table, height, width, sums)
@@ -64,19 +67,22 @@ def _cross(step: CellStep, products: np.ndarray) -> None:
 
 def turn_cells(step: CellStep, size: int) -> None:
     """The Cayley step of cells of at most this size."""
-    points, direction, gradient = step.points, step.direction, step.direction.gradient
+    points = step.points
+    direction = step.direction
+    gradient = step.direction.gradient
     gradient = widened(gradient, torch.bfloat16) if gradient.is_half else gradient
     places = address_table(gradient, direction.momentum, points, *direction.carried)
-    (count, height, width), kind = points.shape, ELEMENTS[gradient.parts[0].dtype]
-    step_sizes, weights = np.empty(count), mix_weights(direction)
+    count, height, width = points.shape
+    kind = ELEMENTS[gradient.parts[0].dtype]
+    step_sizes = np.empty(count)
+    weights = mix_weights(direction)
     step_sizes[:] = step.weight * step.step_size
     order, scales = step.order.contiguous().numpy(), step.scales.contiguous().numpy()
-    tasks, work = count * step.cells, count * height * (width + size) * (1 + size // 8)
+    tasks = count * step.cells
+    work = count * height * (width + size) * (1 + size // 8)
     depth = VECTOR_BYTES // scales.itemsize
-    pitch, solving = (
-        size + -size % max(depth, 8),
-        (GENERATOR_CAP, QUINTICS if step.signed else None),
-    )
+    pitch = size + -size % max(depth, 8)
+    solving = GENERATOR_CAP, QUINTICS if step.signed else None
     if points.transposed:
         products = np.empty((count, _spans(width), step.cells, pitch, pitch), scales.dtype)
         arguments = places, weights, order, width, kind, products

@@ -124,10 +124,12 @@ def measure_rows(
 ) -> None:
     """Fill `sizes` from `sums`. A task is two rows of one matrix."""
     _, _, probe_count, stride = sums.shape
-    height, dots = sizes.shape[1], np.empty(16, sums.dtype)
+    height = sizes.shape[1]
+    dots = np.empty(16, sums.dtype)
     pairs = -(-height // 2)
     for task in range(first_task, last_task):
-        index, top = task // pairs, task % pairs * 2
+        index = task // pairs
+        top = task % pairs * 2
         bottom = min(top + 1, height - 1)
         point = advance(pointer(addresses[0, index], sums), top * width)
         vectors = advance(pointer(addresses[1, index], element), top * width)
@@ -135,7 +137,8 @@ def measure_rows(
         for probe in range(0, probe_count, 4):
             dots[:] = 0.0
             first = advance(start(sums), (2 * index * probe_count + probe) * stride)
-            second, gap = advance(first, probe_count * stride), (bottom - top) * width
+            second = advance(first, probe_count * stride)
+            gap = (bottom - top) * width
             _add_dots(vectors, gap, width, first, stride, start(dots))
             _add_dots(point, gap, width, second, stride, advance(start(dots), 8))
             for slot in range(4):
@@ -154,7 +157,8 @@ def _dot_band(rows: Any, depth: int, length: int, probes: Any, sign: float, dots
         for top in range(0, depth, 2):
             for slot in range(8):
                 eight[slot] = 0.0
-            pair, gap = advance(rows, top * length), length if top + 1 < depth else 0
+            pair = advance(rows, top * length)
+            gap = length if top + 1 < depth else 0
             _add_dots(pair, gap, length, advance(start(probes), probe * stride), stride, eight)
             for slot in range(8):
                 dots[(probe + slot % 4) * DEPTH + top + slot // 4] = sign * eight[slot]
@@ -176,7 +180,8 @@ def probe_transposed(
     A column is stored whole, so its sums are at once complete, and one pass is enough.
     """
     _, spans, probe_count, stride = products.shape
-    dots, bands = np.empty(probe_count * DEPTH + 8, products.dtype), -(-width // DEPTH)
+    dots = np.empty(probe_count * DEPTH + 8, products.dtype)
+    bands = -(-width // DEPTH)
     for task in range(first_task, last_task):
         index, span = task // spans, task % spans
         for band in range(span * bands // spans, (span + 1) * bands // spans):

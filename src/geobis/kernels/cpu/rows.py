@@ -31,7 +31,8 @@ RUN = 2**14
 
 @part
 def _squares(row: Any, width: int, factor: float) -> float:
-    step, scale = strip_lanes(row), splat_strip(row, factor)
+    step = strip_lanes(row)
+    scale = splat_strip(row, factor)
     whole = width - width % step
     strip = load_strip_until(row, whole, width) * scale
     squares = strip * strip
@@ -47,7 +48,8 @@ def row_squares(row: Any, width: int) -> float:
     result = 0.0
     # A longer sum in float32 would drop its small terms.
     for begin in range(0, width, RUN):
-        run, length = advance(row, begin), min(RUN, width - begin)
+        run = advance(row, begin)
+        length = min(RUN, width - begin)
         squares = _squares(run, length, 1.0)
         if not 1e-30 < squares < 1e30:
             # Squares may have left the range of float32, so sum them again, scaled.
@@ -68,7 +70,8 @@ def row_sizes(first_row: int, last_row: int, address: int, width: int, sizes: An
 def run_of(task: int, height: int, width: int) -> tuple[int, int, int, int]:
     """A matrix, a row, and the offset and length of a run. Long rows are shared by threads."""
     runs = -(-width // RUN)
-    line, begin = task // runs, task % runs * RUN
+    line = task // runs
+    begin = task % runs * RUN
     return line // height, line % height, line % height * width + begin, min(RUN, width - begin)
 
 
@@ -128,7 +131,8 @@ def peaks(
     """
     begin, end = first_share * entries // len(found), last_share * entries // len(found)
     for tensor in range(table.shape[1]):
-        run, largest = advance(pointer(table[0, tensor], found), max(begin, 0)), found.dtype.type(0)
+        run = advance(pointer(table[0, tensor], found), max(begin, 0))
+        largest = found.dtype.type(0)
         for entry in range(min(end, table[1, tensor]) - max(begin, 0)):
             largest = max(largest, found.dtype.type(run[entry] & magnitude))
         found[first_share, tensor] = largest
@@ -138,11 +142,15 @@ def peaks(
 @kernel
 def adopt(first_task: int, last_task: int, addresses: Any, entries: int, changed: Any) -> None:
     """Compare runs of float32 masters with their bfloat16 halves, bit for bit, and mend them."""
-    words, halves, runs = np.empty(0, np.uint32), np.empty(0, np.uint16), changed.shape[1]
+    words = np.empty(0, np.uint32)
+    halves = np.empty(0, np.uint16)
+    runs = changed.shape[1]
     for task in range(first_task, last_task):
-        index, begin = task // runs, task % runs * RUN
+        index = task // runs
+        begin = task % runs * RUN
         master = advance(pointer(addresses[0, index], words), begin)
-        half, length = advance(pointer(addresses[1, index], halves), begin), entries - begin
+        half = advance(pointer(addresses[1, index], halves), begin)
+        length = entries - begin
         differences = np.uint16(0)
         for entry in range(min(RUN, length)):
             differences = np.uint16(differences | _rounded(master[entry]) ^ half[entry])
@@ -166,7 +174,8 @@ def transpose(
     bands = -(-width // BAND)
     side = lanes(start(like))
     for task in range(first_task, last_task):
-        index, left = task // bands, task % bands * BAND
+        index = task // bands
+        left = task % bands * BAND
         right = min(left + BAND, width)
         reading, writing = pointer(addresses[0, index], like), pointer(addresses[1, index], like)
         for top in range(0, height, side):

@@ -85,9 +85,12 @@ def draw_independently(
     """Mark the blocks, counted across rows, whose uniform number is below their probability."""
     count = scores.shape[1]
     for row in range(first_block // count, -(-last_block // count)):
-        begin, end = max(first_block - row * count, 0), min(last_block - row * count, count)
+        begin = max(first_block - row * count, 0)
+        end = min(last_block - row * count, count)
         piece, marks = scores[row, begin:end], drawn[row, begin:end]
-        level, floor, base = levels[row], floors[row], row * count + begin
+        level = levels[row]
+        floor = floors[row]
+        base = row * count + begin
         for block in range(len(piece)):
             uniform = _random_bits(key, base + block) * 2.0**-53
             marks[block] = (uniform * level < piece[block]) | (uniform < floor)

@@ -54,7 +54,8 @@ def _add(source: Any, factor: float, target: Any, keep: float, entries: int) -> 
 def whiten(room: Any, size: int, pitch: int, quintics: Any) -> Any:
     """The Q for which QF is the sign of F, if `room` starts with FFᵀ and ‖F‖ is 1 or 0."""
     area, entries = pitch * pitch, size * pitch
-    gram, factor = room, advance(room, area)
+    gram = room
+    factor = advance(room, area)
     whole, spare = advance(room, 2 * area), advance(room, 3 * area)
     squares = splat_strip(room, 0.0)
     for entry in range(0, entries, strip_lanes(room)):

@@ -70,7 +70,8 @@ class _Notice(event.Listener):
         # A kernel's parts are compiled within it, so this is called every moment.
         if self.depth or compilation.data["dispatcher"].py_func.__module__.startswith("geobis."):
             self.spent += (time.monotonic() - self.since) * bool(self.depth)
-            self.depth, self.since = self.depth + change, time.monotonic()
+            self.depth = self.depth + change
+            self.since = time.monotonic()
             if self.spent > PATIENCE and not self.said:
                 self.said = True
                 print(
@@ -180,7 +181,8 @@ def _load_until(context: Any, builder: Any, vector: Vector, base: Any, index: An
 def _store_until(
     context: Any, builder: Any, vector: Vector, base: Any, index: Any, end: Any, value: Any
 ) -> None:
-    target, remaining = _locate(context, builder, vector, base, index), builder.sub(end, index)
+    target = _locate(context, builder, vector, base, index)
+    remaining = builder.sub(end, index)
     whole = builder.icmp_signed(">=", remaining, remaining.type(vector.lanes))
     # Masked stores are slow on several processors, so keep them for the tail.
     with builder.if_else(whole, likely=True) as (plain, masked):
@@ -404,7 +406,8 @@ def flush(_: Any, vector: Any, threshold: Any) -> Any:
 def transpose_tile(_: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
     """Copy a square tile, one vector wide, transposing it in registers."""
     vector = Vector(source.dtype, VECTOR_BYTES)
-    count, half = vector.lanes, vector.lanes // 2
+    count = vector.lanes
+    half = vector.lanes // 2
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         def row(base: Any, stride: Any, index: int) -> Any:

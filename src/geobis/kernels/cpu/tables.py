@@ -56,8 +56,10 @@ def _with_dots(sums: Any, rows: Any, has_momentum: bool, column: int, end: int) 
 
 @inlined
 def _add_dots(rows: Any, has_momentum: bool, width: int, dots: Any) -> None:
-    zero, step = splat(dots, 0.0), lanes(dots)
-    sums, whole = (zero, zero, zero, zero, zero, zero), width & -step
+    zero = splat(dots, 0.0)
+    step = lanes(dots)
+    sums = zero, zero, zero, zero, zero, zero
+    whole = width & -step
     for column in range(0, whole, step):
         sums = _with_dots(sums, rows, has_momentum, column, column + step)
     if whole < width:
@@ -125,7 +127,8 @@ def _travel(
             return np.cos(distance), -np.sin(distance) / length
         return 1 - distance**2 / 4 if retraction == CAYLEY else 1.0, -distance / length
     # Both hyperbolic functions from one exponential, which keeps a short step's digits.
-    grown, inverse = _expm1(distance), 1 / length
+    grown = _expm1(distance)
+    inverse = 1 / length
     along = -xf * inverse
     if space == LORENTZ:
         half = grown / (2 * (1 + grown))
@@ -166,7 +169,9 @@ def _write_vector(rows: Any, has_momentum: bool, factors: Any, column: int, end:
 @inlined
 def _write(rows: Any, has_momentum: bool, width: int, weights: Any) -> None:
     """The same in the table's own precision, for a row whose terms do not cancel."""
-    like, gain, step = rows[0], weights[7], lanes(rows[0])
+    like = rows[0]
+    gain = weights[7]
+    step = lanes(rows[0])
     a = splat(like, weights[6] - 1 + gain * weights[0])
     b, c = splat(like, gain * weights[1]), splat(like, gain * weights[2])
     factors = a, b, c, splat(like, weights[3]), splat(like, weights[4]), splat(like, weights[5])
@@ -192,10 +197,13 @@ def frame_sizes(
 ) -> None:
     """The root mean square of each gradient row's coordinates. A task is a block of one table."""
     space = len(tag) - 1
-    height, scratch, skipped = sizes.shape[1], np.empty(BLOCK * NUMBERS), int(space == LORENTZ)
+    height = sizes.shape[1]
+    scratch = np.empty(BLOCK * NUMBERS)
+    skipped = int(space == LORENTZ)
     blocks = -(-height // BLOCK)
     for task in range(first_task, last_task):
-        index, top = task // blocks, task % blocks * BLOCK
+        index = task // blocks
+        top = task % blocks * BLOCK
         scratch[:] = 0.0
         bottom = min(top + BLOCK, height)
         for row in range(top, bottom):
@@ -225,18 +233,23 @@ def mix_in_frame(
     first_row: int, last_row: int, tag: Any, addresses: Any, radii: Any, weights: Any, followed: Any
 ) -> None:
     """Mix rows counted across tables, whose `addresses` and `weights` are as for `turn_cells`."""
-    space, (_, height, width) = len(tag) - 1, followed.shape
-    scratch, skipped = np.empty(NUMBERS), int(space == LORENTZ)
-    dots, span = start(scratch), width - skipped
+    space = len(tag) - 1
+    _, height, width = followed.shape
+    scratch = np.empty(NUMBERS)
+    skipped = int(space == LORENTZ)
+    dots = start(scratch)
+    span = width - skipped
     for task in range(first_row, last_row):
-        index, offset = task // height, task % height * width + skipped
+        index = task // height
+        offset = task % height * width + skipped
         momentum, scratch[:] = addresses[1, index], 0.0
         rows = _rows(addresses, radii, index, task % height, offset, followed)
         _add_dots(rows, momentum != 0, span, dots)
         first, second = _mixes(space, rows, advance(start(weights), 4 * index), dots)
         a, b, c = splat(dots, first[0] * rows[3]), splat(dots, first[1]), splat(dots, first[2])
         d, e, h = splat(dots, second[0] * rows[3]), splat(dots, second[1]), splat(dots, second[2])
-        target, least = advance(start(followed), task * width + skipped), splat(dots, NEGLIGIBLE)
+        target = advance(start(followed), task * width + skipped)
+        least = splat(dots, NEGLIGIBLE)
         for column in range(0, span, lanes(dots)):
             x, g = load_wide(rows[0], column, span), load_wide(rows[1], column, span)
             m = load_wide(rows[2], column, span)
@@ -255,7 +268,8 @@ def _weigh(
     """Replace a row's dot products by the weights for `_write`, and find its new time."""
     rate, longest, bound = limits
     followed, stored = _mixes(space, rows, mix, numbers)
-    xx, (xf, ff) = numbers[XX], _products(rows, width, followed, numbers)
+    xx = numbers[XX]
+    xf, ff = _products(rows, width, followed, numbers)
     # A row with nothing to follow keeps its bits.
     keep, gain = 1.0, 0.0
     if space == LORENTZ:
@@ -270,7 +284,9 @@ def _weigh(
             _, squares = _summed(rows, width, followed, keep, gain, numbers)
         if space == SPHERE or squares > bound * bound:
             factor = (1.0 if space == SPHERE else bound) / np.sqrt(squares)
-            keep, gain, squares = factor * keep, factor * gain, factor * factor * squares
+            keep = factor * keep
+            gain = factor * gain
+            squares = factor * factor * squares
         # A long step would leave the old row's rounding in a much smaller new one.
         if not (0.5 < keep < 2 and abs(gain) < 1e30):
             numbers[CAREFUL] = 1
@@ -298,12 +314,16 @@ def move_rows(
 ) -> None:
     """Step blocks of rows, in tables whose `addresses` and `weights` are as for `turn_cells`."""
     space = len(tag) - 1
-    height, scratch, skipped = scales.shape[1], np.empty(BLOCK * NUMBERS), int(space == LORENTZ)
+    height = scales.shape[1]
+    scratch = np.empty(BLOCK * NUMBERS)
+    skipped = int(space == LORENTZ)
     blocks = -(-height // BLOCK)
     for task in range(first_task, last_task):
-        index, top = task // blocks, task % blocks * BLOCK
+        index = task // blocks
+        top = task % blocks * BLOCK
         mix, scratch[:] = advance(start(weights), 4 * index), 0.0
-        bottom, has_momentum = min(top + BLOCK, height), addresses[1, index] != 0
+        bottom = min(top + BLOCK, height)
+        has_momentum = addresses[1, index] != 0
         for row in range(top, bottom):
             rows = _rows(addresses, radii, index, row, row * width + skipped, scales)
             numbers = advance(start(scratch), (row - top) * NUMBERS)

@@ -71,10 +71,8 @@ def _team_call(serial: Any) -> Any:
             worker.atomic_rmw("or", failed, worker.zext(status.is_error, zero.type), "monotonic")
             worker.branch(loop)
 
-            size, data = (
-                builder.trunc(values[1], cgutils.int32_t),
-                builder.bitcast(shared, cgutils.voidptr_t),
-            )
+            size = builder.trunc(values[1], cgutils.int32_t)
+            data = builder.bitcast(shared, cgutils.voidptr_t)
             builder.call(
                 builder.inttoptr(values[0], _ENTRY.as_pointer()), [body, data, size, size.type(0)]
             )

@@ -31,15 +31,20 @@ def sign_cells(
     _, height, width = vectors.shape
     most = -(-height // cell_count)
     strip = strip_lanes(start(vectors))
-    stride, widest = width + -width % strip + lanes(start(vectors)), most + -most % strip
+    stride = width + -width % strip + lanes(start(vectors))
+    widest = most + -most % strip
     scratch = aligned((most + TILE) * stride + WHITENING_ROOM * widest * widest, vectors)
-    packed, room = start(scratch), advance(start(scratch), (most + TILE) * stride)
+    packed = start(scratch)
+    room = advance(start(scratch), (most + TILE) * stride)
 
     for task in range(first_task, last_task):
         index, cell = task // cell_count, task % cell_count
-        begin, end = cell * height // cell_count, (cell + 1) * height // cell_count
-        rows, size = order[index, begin:end], end - begin
-        matrix, pitch = advance(start(vectors), index * height * width), size + -size % strip
+        begin = cell * height // cell_count
+        end = (cell + 1) * height // cell_count
+        rows = order[index, begin:end]
+        size = end - begin
+        matrix = advance(start(vectors), index * height * width)
+        pitch = size + -size % strip
         squares = 0.0
         for row in rows:
             squares += row_squares(advance(matrix, row * width), width)
@@ -52,7 +57,8 @@ def sign_cells(
             room[entry] = 0.0
         for column in range(0, width, CHUNK):
             for i in range(0, size, DOT_ROWS):
-                left, span = advance(packed, i * stride + column), min(CHUNK, width - column)
+                left = advance(packed, i * stride + column)
+                span = min(CHUNK, width - column)
                 for j in range(0, i + DOT_ROWS, TILE):
                     right = advance(packed, j * stride + column)
                     target = advance(room, i * pitch + j)

@@ -67,7 +67,8 @@ def products(
     SPAN: tl.constexpr,
 ) -> None:
     """Mix one span of a cell's momentum and gradient, and multiply with that of the point."""
-    matrix, total = tl.program_id(0) // cells, tl.zeros((SIZE, SIZE), tl.float32)
+    matrix = tl.program_id(0) // cells
+    total = tl.zeros((SIZE, SIZE), tl.float32)
     rows, real = cell_rows(order, height, cells, tl.arange(0, SIZE))
     point = locate(points, matrix, height, width)
     mixed: tl.tuple = locate(gradients, matrix, height, width), own(weights[1], matrix)
@@ -99,12 +100,14 @@ def _turn(
     DEPTH: tl.constexpr,
 ) -> None:
     """With X for the source's entries, write X + (R − I)X over its first matrix."""
-    slots, begin = tl.arange(0, SIZE), tl.program_id(1) * SPAN
+    slots = tl.arange(0, SIZE)
+    begin = tl.program_id(1) * SPAN
     rows, real = cell_rows(order, height, cells, slots)
     factors = increment + (tl.program_id(0).to(tl.int64) * SIZE + slots[:, None]) * SIZE
     for left in range(begin, tl.minimum(begin + SPAN, width), TILE):
         # The sum does not start from X, where each small term would lose its low bits.
-        columns, change = left + tl.arange(0, TILE), tl.zeros((SIZE, TILE), tl.float32)
+        columns = left + tl.arange(0, TILE)
+        change = tl.zeros((SIZE, TILE), tl.float32)
         for top in range(0, SIZE, DEPTH):
             some = top + tl.arange(0, DEPTH)
             others, taken = cell_rows(order, height, cells, some)
@@ -152,7 +155,9 @@ class _Launcher:
     """Launches the passes over the cells of stacks that are stored like `points`."""
 
     def __init__(self, points: Matrices, order: Tensor, cells: int) -> None:
-        self.points, self.order, device = points, order.contiguous(), order.device
+        self.points = points
+        self.order = order.contiguous()
+        device = order.device
         self.size = size = max(DEPTH, triton.next_power_of_2(triton.cdiv(points.rows, cells)))
         self.grid = points.count * cells, triton.cdiv(points.columns, SPAN)
         self.options = {"num_warps": max(4, size // 8), "num_stages": 2 if size <= 32 else 1}
@@ -195,7 +200,8 @@ class _Launcher:
 def _signs_as_products(partial: Tensor, step: CellStep) -> Tensor:
     """Products whose generators, under scales of 1, are the signs of those of `partial`."""
     slots, _ = cell_slots(step.points.rows, step.cells, partial.device)
-    scales, size = step.scales.gather(1, step.order)[:, slots].flatten(0, 1), step.cell_size
+    scales = step.scales.gather(1, step.order)[:, slots].flatten(0, 1)
+    size = step.cell_size
     product = partial.sum(1, keepdim=True)
     real = product[:, 0, :size, :size]
     real.copy_(signs.skew_sign(generators(real, scales)) * 0.5**0.5)
@@ -204,7 +210,9 @@ def _signs_as_products(partial: Tensor, step: CellStep) -> Tensor:
 
 def turn_cells(step: CellStep) -> None:
     """Three launches, for any number of matrices."""
-    points, scales, size = step.points, step.scales.contiguous(), step.cell_size
+    points = step.points
+    scales = step.scales.contiguous()
+    size = step.cell_size
     launcher = _Launcher(points, step.order, step.cells)
     partial = launcher.products(step.direction)
     if step.on_products:
@@ -213,8 +221,11 @@ def turn_cells(step: CellStep) -> None:
         real.copy_(step.on_products(real))
     quintics = len(signs.QUINTICS) if step.signed else 0
     if quintics and size > LARGEST_SIGNED_CELL:
-        partial, scales, quintics = _signs_as_products(partial, step), torch.ones_like(scales), 0
-    step_sizes, increments = number_of(step.step_size * step.weight, points), launcher.squares()
+        partial = _signs_as_products(partial, step)
+        scales = torch.ones_like(scales)
+        quintics = 0
+    step_sizes = number_of(step.step_size * step.weight, points)
+    increments = launcher.squares()
     operands = partial, increments, launcher.order, scales, step_sizes, launcher.quintics
     sizes = points.rows, step.cells, partial.shape[1], launcher.size, quintics
     squares.cayley[launcher.grid[:1]](*operands, GENERATOR_CAP, *sizes, **launcher.options)
@@ -227,7 +238,8 @@ def sign_cells(vectors: Tensor, order: Tensor, cell_count: int) -> None:
     peaks = torch.linalg.vector_norm(vectors, torch.inf, (1, 2), keepdim=True)
     vectors /= peaks.clamp_(min=1e-37)
     launcher = _Launcher(stack := Matrices.of(vectors), order, cell_count)
-    grams, increments = launcher.products(Direction(stack)).sum(1), launcher.squares()
+    grams = launcher.products(Direction(stack)).sum(1)
+    increments = launcher.squares()
     operands = grams, increments, launcher.quintics, launcher.size, len(signs.QUINTICS)
     squares.whiten[launcher.grid[:1]](*operands, **launcher.options)
     launcher.update(increments)

@@ -31,7 +31,8 @@ def score_tile(
 ) -> None:
     """The scores of one tile of pairs, from the products or from the rows' sizes."""
     matrix = tl.program_id(0).to(tl.int64)
-    first, end = matrix * height, (matrix + 1) * height
+    first = matrix * height
+    end = (matrix + 1) * height
     rows = first + tl.program_id(1) * TILE + tl.arange(0, TILE)[:, None]
     columns = first + tl.program_id(2) * TILE + tl.arange(0, TILE)[None, :]
     i, j = rows - first, columns - first

@@ -75,7 +75,8 @@ def number_of(value: float | Tensor, like: Matrices, factor: float = 1.0) -> tup
 
 def weights_of(direction: Direction, name: str) -> tuple[Any, ...]:
     """The two numbers of the direction's mix of this name."""
-    mix, like = getattr(direction, name), direction.gradient
+    mix = getattr(direction, name)
+    like = direction.gradient
     ends = [] if mix.other is None or mix.shares is None else [*mix[:2], *mix.other[:2]]
     if not ends or any(isinstance(end, Tensor) for end in ends):
         return tuple(number_of(weight, like) for weight in mix.weights())

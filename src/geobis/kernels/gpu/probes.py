@@ -57,14 +57,18 @@ def sum_rows(
     SPAN: tl.constexpr,
 ) -> None:
     """One span's part of `sums`, for one tile of columns of one matrix, and four probes."""
-    tiles, number, first = tl.cdiv(width, TILE), 4 * tl.num_programs(2), 4 * tl.program_id(2)
+    tiles = tl.cdiv(width, TILE)
+    number = 4 * tl.num_programs(2)
+    first = 4 * tl.program_id(2)
     matrix, begin = tl.program_id(0) // tiles, tl.program_id(1) * SPAN
     columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     point, vector = locate(points, matrix, height, width), locate(vectors, matrix, height, width)
     part = matrix.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
     lines = 2 * part * number + first + tl.arange(0, 4)
-    target, inside = sums + lines[:, None] * width + columns[None, :], columns[None, :] < width
-    own, end = probes + first * pitch, tl.minimum(begin + SPAN, height)
+    target = sums + lines[:, None] * width + columns[None, :]
+    inside = columns[None, :] < width
+    own = probes + first * pitch
+    end = tl.minimum(begin + SPAN, height)
     along = _weighted_rows(point, columns, own, pitch, begin, end, height, width, TRANSPOSED, TILE)
     tl.store(target, along, mask=inside)
     along = _weighted_rows(vector, columns, own, pitch, begin, end, height, width, TRANSPOSED, TILE)
@@ -86,9 +90,11 @@ def measure_rows(
 ) -> None:
     """For one tile of rows, write the products with each probe, or their root mean `SIZES`."""
     tiles = tl.cdiv(height, TILE)
-    matrix, rows = tl.program_id(0) // tiles, tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    matrix = tl.program_id(0) // tiles
+    rows = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     point, vector = locate(points, matrix, height, width), locate(vectors, matrix, height, width)
-    places, squares = matrix.to(tl.int64) * height + rows, tl.zeros((TILE,), tl.float64)
+    places = matrix.to(tl.int64) * height + rows
+    squares = tl.zeros((TILE,), tl.float64)
     for first in range(0, number, 4):
         own = sums + (2 * matrix.to(tl.int64) * number + first) * width
         # These are sums over columns, which are the rows of the transpose.
@@ -110,10 +116,13 @@ def probe_generators(
     over_rows: AllReduce | None = None,
     over_columns: AllReduce | None = None,
 ) -> Tensor:
-    (count, height, width), number = points.shape, len(probes)
-    stacks, transposed = (stack_of(points), stack_of(vectors)), points.transposed
+    count, height, width = points.shape
+    number = len(probes)
+    stacks = stack_of(points), stack_of(vectors)
+    transposed = points.transposed
     spans = triton.cdiv(height, SPAN)
-    sums, sizes = probes.new_empty(count, spans, 2, number, width), (height, width, transposed)
+    sums = probes.new_empty(count, spans, 2, number, width)
+    sizes = height, width, transposed
     grid = count * triton.cdiv(width, TILE), spans, number // 4
     sum_rows[grid](*stacks, probes, sums, probes.stride(0), *sizes, TILE, SPAN)
     sums = sums.sum(1) if spans > 1 else sums[:, 0]

@@ -31,7 +31,8 @@ def multiply_rows(
     """Some rows' products with their fellows over a run of spans, or their mean's `ROOT`."""
     blocks, runs = tl.cdiv(height, ROWS), tl.cdiv(width, run * SPAN)
     block, part = tl.program_id(0) // runs, tl.program_id(0) % runs
-    matrix, rows = block // blocks, block % blocks * ROWS + tl.arange(0, ROWS)
+    matrix = block // blocks
+    rows = block % blocks * ROWS + tl.arange(0, ROWS)
     one, other = locate(left, matrix, height, width), locate(right, matrix, height, width)
     total = tl.zeros((ROWS, SPAN), tl.float64)
     for span in range(part * run, tl.minimum((part + 1) * run, tl.cdiv(width, SPAN))):
@@ -48,7 +49,8 @@ def multiply_rows(
 
 
 def _multiply(left: Matrices, right: Matrices, root: bool) -> Tensor:
-    (count, height, width), dtype = left.shape, torch.float32 if root else torch.float64
+    count, height, width = left.shape
+    dtype = torch.float32 if root else torch.float64
     span = min(BLOCK, triton.next_power_of_2(width))
     run = triton.cdiv(width if root else RUN, span)
     results = left.like.new_empty(count, height, triton.cdiv(width, run * span), dtype=dtype)

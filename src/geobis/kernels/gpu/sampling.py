@@ -14,12 +14,14 @@ from geobis.kernels.transfers import upload
 
 BLOCK = 256
 SPAN = 4096
-RANKED_TILE, MOST_RANKED = 64, 2**14
+RANKED_TILE = 64
+MOST_RANKED = 2**14
 # Each pass tries this many levels at once, so five of them find the level to one part in 10⁵.
 LEVELS = 32
 PASSES = 5
 # Logarithms beyond any float32 score, and beyond any sum of them.
-LOWEST, HIGHEST = -105.0, 115.0
+LOWEST = -105.0
+HIGHEST = 115.0
 
 
 @triton.jit
@@ -54,10 +56,12 @@ def rank_rows(
 ) -> None:
     """Put some rows in their places in an order, by counting the rows that drew less."""
     blocks = tl.cdiv(height, TILE)
-    matrix, rows = tl.program_id(0) // blocks, tl.program_id(0) % blocks * TILE + tl.arange(0, TILE)
+    matrix = tl.program_id(0) // blocks
+    rows = tl.program_id(0) % blocks * TILE + tl.arange(0, TILE)
     key = tl.load(keys + matrix // count)
     first = (tl.load(turn).to(tl.int64) * count + matrix % count) * height
-    own, ranks = _random_bits(key, first + rows)[:, None], tl.zeros((TILE, TILE), tl.int32)
+    own = _random_bits(key, first + rows)[:, None]
+    ranks = tl.zeros((TILE, TILE), tl.int32)
     for begin in range(0, height, TILE):
         others = (begin + tl.arange(0, TILE))[None, :]
         bits = _random_bits(key, first + others)
@@ -93,7 +97,8 @@ def spend(
 ) -> None:
     """What one span of scores spends at each of the trial levels."""
     task = tl.program_id(0).to(tl.int64)
-    row, trials = task // spans, tl.arange(0, LEVELS)
+    row = task // spans
+    trials = tl.arange(0, LEVELS)
     inverses = 1.0 / tl.load(levels + row * LEVELS + trials)
     total = tl.zeros((LEVELS,), tl.float64)
     for left in range(0, SPAN, BLOCK):
@@ -107,7 +112,8 @@ def spend(
 def water_level(scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:
     """As the reference, to five digits. A draw is unbiased at any level."""
     rows, count = scores.shape
-    spans, width = triton.cdiv(count, SPAN), HIGHEST - LOWEST
+    spans = triton.cdiv(count, SPAN)
+    width = HIGHEST - LOWEST
     low = scores.new_full((rows, 1), LOWEST, dtype=torch.float64)
     partial = low.new_empty(rows, spans, LEVELS)
     rungs = torch.arange(1, LEVELS + 1, dtype=low.dtype, device=low.device)

@@ -9,7 +9,8 @@ from geobis.kernels.gpu.parts import kernel, own
 @triton.jit
 def cell_rows(order: tl.tensor, height: tl.tensor, cells: tl.tensor, slots: tl.tensor) -> tl.tuple:
     """The rows in these slots of this program's cell, and which of the slots are real."""
-    matrix, cell = tl.program_id(0) // cells, (tl.program_id(0) % cells).to(tl.int64)
+    matrix = tl.program_id(0) // cells
+    cell = (tl.program_id(0) % cells).to(tl.int64)
     places = cell * height // cells + slots
     real = places < (cell + 1) * height // cells
     return tl.load(order + matrix.to(tl.int64) * height + places, mask=real, other=0), real
@@ -51,7 +52,8 @@ def _whitening(
     identity = _identity(SIZE)
     bound = tl.sqrt(tl.sum(gram.to(tl.float64) * gram.to(tl.float64)))
     bound = tl.where(bound > 1e-36, bound, 1.0).to(tl.float32)
-    gram, whole = gram / bound, identity / tl.sqrt(bound)
+    gram = gram / bound
+    whole = identity / tl.sqrt(bound)
     for step in range(STEPS):
         factor = tl.load(quintics + 3 * step + 2) * tl.dot(gram, gram, input_precision="ieee")
         factor += tl.load(quintics + 3 * step + 1) * gram + tl.load(quintics + 3 * step) * identity
@@ -93,7 +95,8 @@ def cayley(
 
     If there are any `STEPS`, that many quintics take the generator to its sign first.
     """
-    matrix, slots = tl.program_id(0) // cells, tl.arange(0, SIZE)
+    matrix = tl.program_id(0) // cells
+    slots = tl.arange(0, SIZE)
     rows, real = cell_rows(order, height, cells, slots)
     generator = tl.zeros((SIZE, SIZE), tl.float32)
     for span in range(spans):
@@ -110,7 +113,8 @@ def cayley(
         unit = tl.dot(_whitening(gram, quintics, SIZE, STEPS), unit, input_precision="ieee")
         generator = (0.5 * (unit - tl.trans(unit))).to(tl.float64)
         norm = tl.sqrt(tl.sum(generator * generator))
-    step_size, identity = own(step_sizes, matrix), _identity(SIZE).to(tl.float64)
+    step_size = own(step_sizes, matrix)
+    identity = _identity(SIZE).to(tl.float64)
     system = identity + generator * (0.5 * step_size / tl.maximum(norm * step_size / cap, 1.0))
     change = 2.0 * (_inverse(system, SIZE) - identity)
     tl.store(increment + square(tl.program_id(0), SIZE), change.to(tl.float32))

@@ -224,7 +224,8 @@ def _choose_blocks(
     manifold: Manifold, layout: Layout, design: str, group: Mapping[str, Any]
 ) -> str:
     _, rows, columns = layout.oriented
-    kinds, proxy = manifold.block_kinds, group["scores"] == "proxy"
+    kinds = manifold.block_kinds
+    proxy = group["scores"] == "proxy"
     # Then a rows×rows array would dwarf the matrix.
     thin = rows > max(256, 4 * columns)
     if design == "dense":
@@ -280,7 +281,9 @@ def _choose_cell_size(
 def _choose_budget(
     design: str, blocks: str, layout: Layout, count: int, group: Mapping[str, Any]
 ) -> int | float | str:
-    budget, floor, limit = group["budget"], group["floor"], DESIGNS[design].limit
+    budget = group["budget"]
+    floor = group["floor"]
+    limit = DESIGNS[design].limit
     if budget == "auto":
         budget = count_blocks(SHARES[blocks], count)
         if blocks == "givens":

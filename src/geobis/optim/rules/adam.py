@@ -115,7 +115,8 @@ class AdamRule(Rule):
         least = weight * max(self.eps, torch.finfo(rms.dtype).tiny / self.intake)
         if isinstance(ages, Tensor):
             return (rms * factor + least).to(rms.dtype)
-        return torch.full_like(rms, least).add_(rms, alpha=factor)
+        # The same sum, in one operation.
+        return torch.rsub(rms, least, alpha=-factor)
 
     def _pace(self, bucket: Bucket, sizes: Tensor, rms: Tensor) -> Tensor:
         """How far each matrix's stored momentum moves towards the usual one: less under noise."""

@@ -228,10 +228,11 @@ class Bucket:
         if len(tensors) == 1:
             return tensors[0]
         # They stay where they are if they can, since a CUDA graph may hold their addresses.
-        joined = tensors[0]._base
-        fits = joined is not None and len(joined) == len(tensors) * len(tensors[0])
-        if fits and all(map(Tensor.is_set_to, tensors, joined.chunk(len(tensors)))):  # type: ignore[union-attr]
-            return joined  # type: ignore[return-value]
+        base = tensors[0]._base
+        if base is not None and len(base) == len(tensors) * len(tensors[0]):
+            pairs_of_views = zip(tensors, base.chunk(len(tensors)), strict=True)
+            if all(tensor.is_set_to(view) for tensor, view in pairs_of_views):
+                return base
         joined = torch.cat(tensors)
         key = self.weights[0].key(self.plan, name)
         for state, view in zip(self.states, joined.chunk(len(tensors)), strict=True):

@@ -61,7 +61,8 @@ def trimmed(state: Mapping[str, Any]) -> dict[str, Any]:
 
 def _expanded(group: Mapping[str, Any]) -> Any:
     """A plan for each parameter. Before version 4, a short list has the first parameters' own."""
-    plans, shapes = group.get("plans"), list(map(plain, group.get("parameter_shapes") or ()))
+    plans = group.get("plans")
+    shapes = list(map(plain, group.get("parameter_shapes") or ()))
     if not isinstance(plans, list) or len(shapes) in (0, len(plans)):
         return plans
     named = shapes if group["format_version"] < 4 else dict.fromkeys(shapes)
@@ -139,11 +140,14 @@ def grouped_as_saved(
     names = [name for group in saved for name in _names(group)]
     if sorted(names) != sorted(live):
         return groups
-    regrouped, joined, chosen = [], [], False
+    regrouped = []
+    joined = []
+    chosen = False
     for stored in saved:
         if not (found := [live[name] for name in _names(stored)]):
             return groups
-        parameters, group = [parameter for parameter, _ in found], found[0][1]
+        parameters = [parameter for parameter, _ in found]
+        group = found[0][1]
         if "role" in stored and "role" in group:
             chosen = True
             regrouped.append({**stored, "params": parameters, "optimizer": group["optimizer"]})

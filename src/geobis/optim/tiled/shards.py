@@ -41,7 +41,9 @@ class Share(NamedTuple):
 
     def owners(self, turn: int) -> tuple[int, ...]:
         """For each tile, one of its holders. They take turns, which go on from weight to weight."""
-        totals, seen, owners = Counter(self.holders), Counter[tuple[int, ...]](), []
+        totals = Counter(self.holders)
+        seen = Counter[tuple[int, ...]]()
+        owners = []
         for holders in self.holders:
             owners.append(holders[(turn * totals[holders] + seen[holders]) % len(holders)])
             seen[holders] += 1
@@ -104,10 +106,12 @@ def _share(
         return None
 
     down, across = -(-layout.rows // side), -(-layout.columns // side)
-    slots, places = (side // height) * (side // width), []
+    slots = (side // height) * (side // width)
+    places = []
     holders: list[tuple[int, ...]] = [()] * (layout.count * down * across)
     for rank in range(len(boxes)):
-        tops, lefts = rows[rank][::height, None], columns[rank][::width]
+        tops = rows[rank][::height, None]
+        lefts = columns[rank][::width]
         matrices, tops = tops // layout.rows, tops % layout.rows
         tiles = (matrices * down + tops // side) * across + lefts // side
         within = tops % side // height * (side // width) + lefts % side // width
@@ -148,15 +152,19 @@ class Route:
     """The way of a bucket's pieces to their tiles' owners, and back."""
 
     def __init__(self, parts: Sequence[Any], device: torch.device) -> None:
-        share, self._side = parts[0].share, parts[0].plan.plan.tile_size
-        self._group, self.rank, (height, width) = share.group, share.group.rank(), share.piece
+        share = parts[0].share
+        self._side = parts[0].plan.tile_size
+        self._group = share.group
+        self.rank = share.group.rank()
+        height, width = share.piece
         self._slots = slots = (self._side // height) * (self._side // width)
         self.all_reduce = partial(all_reduce, share.group)
         #: For each part, the owner of each of its tiles.
         self.owners = [p.share.owners(p.weight.position + p.plan.part) for p in parts]
         owners = torch.tensor([owner for own in self.owners for owner in own], device="cpu")
 
-        start, everyones = 0, []
+        start = 0
+        everyones = []
         for part, own in zip(parts, self.owners, strict=True):
             everyones.append([places + start for places in part.share.places])
             start += len(own) * slots
@@ -167,7 +175,8 @@ class Route:
         self._order = destinations.argsort(stable=True).to(device)
         mine = owners == self.rank
         arriving = [held[mine[held // slots]] for held in places]
-        self._received, arrived = list(map(len, arriving)), torch.cat(arriving)
+        self._received = list(map(len, arriving))
+        arrived = torch.cat(arriving)
         self._places = ((mine.cumsum(0) - 1)[arrived // slots] * slots + arrived % slots).to(device)
 
     def whiten(

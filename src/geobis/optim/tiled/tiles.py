@@ -42,7 +42,8 @@ def packed(whiteners: Tensor) -> Tensor:
 
 def unpacked(stored: Tensor) -> Tensor:
     """The left whiteners and the right ones."""
-    triangles, diagonal = stored[:, :-1], stored[:, -1]
+    triangles = stored[:, :-1]
+    diagonal = stored[:, -1]
     mirrored = transposed(stored)[..., :-1]
     whiteners = torch.where(_triangles(stored.shape[-1], stored.device), triangles, mirrored)
     whiteners[1].diagonal(dim1=1, dim2=2).copy_(diagonal)

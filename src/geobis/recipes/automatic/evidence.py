@@ -18,13 +18,15 @@ from geobis.layout import Layout
 from geobis.recipes.automatic.structure import numberless, parent_of
 
 # Below the first number of deviations a layer is fresh, and above the second it is trained.
-FRESH, TRAINED = 4.0, 24.0
+FRESH = 4.0
+TRAINED = 24.0
 SAMPLED_ROWS = 256
 # Sums of fewer squares than this are too far from normal for the test of lengths.
 FEWEST = 16
 # For standard normal numbers: the median of |x − y|, and the deviation of its logarithm's estimate
 # from n neighbours, times √n.
-MEDIAN_GAP, GAP_DEVIATION = 0.954, 1.3
+MEDIAN_GAP = 0.954
+GAP_DEVIATION = 1.3
 
 
 class Subject(NamedTuple):
@@ -45,7 +47,9 @@ class Verdict(NamedTuple):
 @torch.no_grad()
 def verdicts_on(subjects: Mapping[Tensor, Subject]) -> dict[Tensor, Verdict]:
     """A vector follows its layer's matrix, or else the nearest layers that have evidence."""
-    own, differ, sizes = {}, {}, {}
+    own = {}
+    differ = {}
+    sizes = {}
     for parameter, subject in subjects.items():
         values = _sample(parameter, subject.is_vector)
         sizes[parameter] = float(values.square().mean().sqrt().nan_to_num(0))
@@ -87,9 +91,11 @@ def _with_neighbours(
 
     A new head has no like, new blocks have no trained neighbour, and both stay fresh.
     """
-    circles, surest = {}, defaultdict[object, float](float)
+    circles = {}
+    surest = defaultdict[object, float](float)
     for parameter, sureness in own.items():
-        name, trainable = subjects[parameter].name, parameter.requires_grad
+        name = subjects[parameter].name
+        trainable = parameter.requires_grad
         block = re.match(r".*?(?:^|[._])\d+\.(?=.*\.)", name)
         circles[parameter] = [
             ("like", numberless(name), trainable),

@@ -80,6 +80,6 @@ def _last_in_order(structure: Structure) -> Layer | None:
     if not structure.layers:
         return None
     last = structure.layers[-1]
-    holders = map(structure.modules.__getitem__, structure.enclosing(last.path)[1:])
+    holders = (structure.modules[path] for path in structure.enclosing(last.path)[1:])
     ordered = all(isinstance(each, nn.Sequential) for each in holders)
     return last if ordered and structure.held[-1].path == last.path else None

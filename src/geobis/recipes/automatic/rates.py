@@ -13,9 +13,12 @@ from torch import Tensor
 from geobis.recipes.automatic.roles import Role
 
 # The run that they were tuned on.
-TUNED_STEPS, TUNED_WIDTH, TUNED_TOKENS = 300, 128, 2048
+TUNED_STEPS = 300
+TUNED_WIDTH = 128
+TUNED_TOKENS = 2048
 # How long a run is taken to be if that is not told, and the length below which no rate rises.
-ASSUMED_STEPS, FEWEST_STEPS = 400, 150
+ASSUMED_STEPS = 400
+FEWEST_STEPS = 150
 HIDDEN_RATE = 0.048
 # Its share of that, in a model whose embedding is its head too, and so grows slowly.
 TIED_SHARE = 0.6
@@ -24,28 +27,43 @@ FREE_RATES = {"embedding": 0.22, "vector": 0.04}
 DENSE_RATES = {"head": 0.024, "tied": 0.036, "positions": 0.024}
 DENSE_RATES |= dict.fromkeys(("router", "stem", "thin", "unknown"), 0.01)
 # Beyond this width, the rates of the head and the vectors fall to this share, as tried at 1024.
-WIDE, WIDE_SHARE = 512, 0.5
+WIDE = 512
+WIDE_SHARE = 0.5
 BETAS = 0.8, 0.95
 # These took a low first beta in tuning, and a long memory, as a rare row needs.
-QUICK_ROLES, QUICK_SECOND_BETA = ("embedding", "head", "tied", "vector"), 0.997
+QUICK_ROLES = "embedding", "head", "tied", "vector"
+QUICK_SECOND_BETA = 0.997
 # Their first beta at two batches. An unknown batch takes the larger's, which loses less if wrong.
-SMALL_BATCH_BETA, LARGE_BATCH_BETA, LARGE_TOKENS = 0.2, 0.6, 16384
+SMALL_BATCH_BETA = 0.2
+LARGE_BATCH_BETA = 0.6
+LARGE_TOKENS = 16384
 # One minus the momentum. A run that is longer than any that we tuned can afford a longer memory.
-INTAKE, LEAST_INTAKE, INTAKE_POWER, LONGEST_TUNED = 0.1, 0.05, -0.25, 1500
+INTAKE = 0.1
+LEAST_INTAKE = 0.05
+INTAKE_POWER = -0.25
+LONGEST_TUNED = 1500
 
 # A trained matrix changes by this share of its size in a step. A vector's entry moves this far.
-TRAINED_RATE, TRAINED_FREE_RATE, TRAINED_VECTOR_RATE = 0.002, 0.002, 2e-4
+TRAINED_RATE = 0.002
+TRAINED_FREE_RATE = 0.002
+TRAINED_VECTOR_RATE = 2e-4
 # The length at which those hold, and the shortest run fitted. Noise grows as the root of the steps.
-TRAINED_STEPS, FEWEST_TRAINED_STEPS, TRAINED_STEPS_POWER = 100, 24, -0.5
+TRAINED_STEPS = 100
+FEWEST_TRAINED_STEPS = 24
+TRAINED_STEPS_POWER = -0.5
 # The widest model that they were fitted on. Wider ones are fine-tuned at lower rates.
-TRAINED_WIDTH, TRAINED_WIDTH_POWER = 768, -0.5
+TRAINED_WIDTH = 768
+TRAINED_WIDTH_POWER = -0.5
 # Batch normalisation undoes much of what a step disturbs, so such networks take larger ones.
 BATCH_NORM_SHARE = 9
 # An adapter's output factor changes the weight that it adapts by this share, at most.
 ADAPTER_RATE = 0.004
 
 # The first three are near those that the Marin project fitted for Muon at a fixed norm.
-STEPS_POWER, WIDTH_POWER, TOKENS_POWER, INPUTS_POWER = -0.4, -0.35, 0.15, -0.5
+STEPS_POWER = -0.4
+WIDTH_POWER = -0.35
+TOKENS_POWER = 0.15
+INPUTS_POWER = -0.5
 
 CONSTRAINED = ("hidden", "orthogonal")
 

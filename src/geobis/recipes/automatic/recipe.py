@@ -42,8 +42,10 @@ class Recipe:
         check_integer("steps", steps := rates.ASSUMED_STEPS if steps is None else steps, 1)
         check_integer("batch_tokens", 1 if tokens is None else tokens, 1)
         is_on({"pretrained": pretrained}, "pretrained")
-        structure, names = Structure(model), names_of(model)
-        roles, corrections = roles_of(structure), corrections_of(overrides, names)
+        structure = Structure(model)
+        names = names_of(model)
+        roles = roles_of(structure)
+        corrections = corrections_of(overrides, names)
         quantised = {each.path for each in structure.held if each.parameter not in roles}
         self.lr = lr
         self.roles: dict[str, Role] = {}
@@ -51,7 +53,8 @@ class Recipe:
         #: The rates that the user gave.
         self._given: dict[str, float] = {}
         for held in structure.held:
-            name, given = names[held.parameter][0], corrections.get(held.parameter, {})
+            name = names[held.parameter][0]
+            given = corrections.get(held.parameter, {})
             if held.parameter not in roles or name in self.roles:
                 continue
             role = roles[held.parameter] = corrected(roles[held.parameter], given, held, structure)
@@ -120,7 +123,8 @@ class Recipe:
         hidden = [each for each, role in roles.items() if role.name in rates.CONSTRAINED]
         usual = _typical(hidden, wanted) if hidden else self.run.rate(Role("hidden", 1), 0, 0)
         if lr is not None:
-            wanted, usual = {each: lr * (rate / usual) for each, rate in wanted.items()}, lr
+            wanted = {each: lr * (rate / usual) for each, rate in wanted.items()}
+            usual = lr
         given = {each: self._given[name] for each, name in names.items() if name in self._given}
         return wanted | given, usual
 

@@ -52,9 +52,11 @@ def roles_of(structure: Structure) -> dict[Tensor, Role]:
 def as_hidden(held: Held) -> tuple[Role, int]:
     """How any tensor with two axes or more is seen as matrices, and the outputs of each."""
     parameter, _, module, attribute = held
-    storage, sizes = storage_of(module, attribute, parameter), tuple(parameter.shape)
+    storage = storage_of(module, attribute, parameter)
+    sizes = tuple(parameter.shape)
     view: dict[str, Any] = {"shape": storage.matrices}
-    outputs, inputs = sizes[0], parameter.numel() // sizes[0]
+    outputs = sizes[0]
+    inputs = parameter.numel() // sizes[0]
     if storage.filters:
         outputs //= module.groups
     elif len(sizes) == 3:
@@ -100,7 +102,8 @@ def _shared(claims: list[Role]) -> Role:
 
 def _role(structure: Structure, held: Held) -> Role:
     parameter, _, module, attribute = held
-    storage, sizes = storage_of(module, attribute, parameter), tuple(parameter.shape)
+    storage = storage_of(module, attribute, parameter)
+    sizes = tuple(parameter.shape)
     if storage.factor:
         return Role("orthogonal", view={"shape": storage.matrices})
     is_layer = storage.filters or (attribute == "weight" and len(sizes) == 2)

@@ -70,7 +70,7 @@ class Structure:
 
     def declared(self, path: str, *names: str) -> int | None:
         """The nearest size of one of these names, in an enclosing module or in its config."""
-        for module in map(self.modules.__getitem__, self.enclosing(path)):
+        for module in (self.modules[outer] for outer in self.enclosing(path)):
             for holder in (module, getattr(module, "config", None)):
                 for name in names:
                     if type(size := getattr(holder, name, None)) is int and size > 0:

@@ -10,7 +10,9 @@ from geobis.optim.options import Group
 from geobis.optim.weights import names_in, shape_of, shares_in
 from geobis.recipes.automatic.structure import numberless
 
-MOST_ROWS, MOST_FROZEN_ROWS, LONGEST_PATTERN = 30, 4, 48
+MOST_ROWS = 30
+MOST_FROZEN_ROWS = 4
+LONGEST_PATTERN = 48
 
 
 class Entry(NamedTuple):
@@ -43,7 +45,8 @@ def summary_of(groups: Sequence[Group]) -> list[str]:
 
 
 def _entries(position: int, group: Group) -> Iterator[Entry]:
-    free, split = group["manifold"] == "euclidean", group.get("split")
+    free = group["manifold"] == "euclidean"
+    split = group.get("split")
     adam = "Adam, whitened" if group.get("whiten") else "AdamW"
     update = adam if free else f"Muon, {group['manifold']}"
     update += f", split {split}" if split and not free else ""

@@ -63,7 +63,8 @@ def decoder_of(model: Any) -> Decoder:
             f"model is a {type(model).__name__} of model_type={family!r}. Give a Hugging Face "
             f"ForCausalLM of the types {list(FAMILIES)}, with any adapter merged."
         )
-    blocks, linear = [], [getattr(model, "lm_head", None)]
+    blocks = []
+    linear = [getattr(model, "lm_head", None)]
     for layer in model.model.layers:
         own, mlp = layer.self_attn, layer.mlp
         attention = Reading(layer.input_layernorm, [own.q_proj, own.k_proj, own.v_proj])
@@ -89,10 +90,12 @@ def turned_heads(rows: Tensor, rotations: Tensor) -> Tensor:
 
 def _folds(decoder: Decoder, rotations: Rotations) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """Each parameter that changes, and its new value from the old. A norm follows its layers."""
-    inner, stream = decoder.model.model, rotations.stream
+    inner = decoder.model.model
+    stream = rotations.stream
 
     def reads(norm: Any, heads: Tensor | None) -> Callable[[Tensor], Tensor]:
-        scales, factors = norm.weight.data, 1 / rescales(norm)(norm.weight.data)
+        scales = norm.weight.data
+        factors = 1 / rescales(norm)(norm.weight.data)
 
         def change(weight: Tensor) -> Tensor:
             weight = weight * scales.to(weight) @ stream.to(weight) * factors.to(weight)
@@ -170,7 +173,8 @@ def fold_(decoder: Decoder, rotations: Rotations) -> None:
         if model.lm_head.weight is decoder.table:
             # The head takes the last norm's scales, and the table does not.
             model.lm_head.weight = nn.Parameter(decoder.table.data, decoder.table.requires_grad)
-        model.config.tie_word_embeddings, model.all_tied_weights_keys = False, {}
+        model.config.tie_word_embeddings = False
+        model.all_tied_weights_keys = {}
         for module, name, change in _folds(decoder, rotations):
             if (weight := getattr(module, name)) is not None:
                 weight.data = _folded(weight, change)

@@ -14,7 +14,8 @@ def _is_prime(number: int) -> bool:
 
 def _conference(prime: int) -> Tensor:
     """Paley's matrix of order prime + 1: zeros on the diagonal, and orthogonal rows of signs."""
-    numbers, characters = torch.arange(prime), -torch.ones(prime, dtype=torch.float64)
+    numbers = torch.arange(prime)
+    characters = -torch.ones(prime, dtype=torch.float64)
     characters[numbers.square() % prime], characters[0] = 1, 0
     matrix = torch.nn.functional.pad(characters[numbers[:, None] - numbers], (1, 0, 1, 0))
     matrix[0, 1:], matrix[1:, 0] = 1, characters[-1]
@@ -23,7 +24,8 @@ def _conference(prime: int) -> Tensor:
 
 def _signs(n: int) -> Tensor | None:
     """A Hadamard matrix of this order, if Sylvester's doubling or Paley's primes give one."""
-    pair, identity = torch.tensor([[1.0, 1], [1, -1]], dtype=torch.float64), torch.eye
+    pair = torch.tensor([[1.0, 1], [1, -1]], dtype=torch.float64)
+    identity = torch.eye
     if n == 1:
         return pair[:1, :1]
     if n % 2 == 0 and (half := _signs(n // 2)) is not None:
@@ -56,5 +58,6 @@ def hadamard(n: int, seed: int = 0, *, dtype: torch.dtype | None = None) -> Tens
         for _ in range(2):
             signs = 2 * torch.randint(2, (n,), generator=generator) - 1
             matrix = (matrix[:, torch.randperm(n, generator=generator)] * signs).T
-    dtype, device = dtype or torch.get_default_dtype(), torch.get_default_device()
+    dtype = dtype or torch.get_default_dtype()
+    device = torch.get_default_device()
     return (matrix / math.sqrt(n)).to(dtype).to(device).contiguous()

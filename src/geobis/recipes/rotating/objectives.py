@@ -36,9 +36,11 @@ class Directions:
     """
 
     def __init__(self, rows: Tensor, draws: Draws) -> None:
-        self._rows, self._draws = rows, draws
+        self._rows = rows
+        self._draws = draws
         sizes = torch.cat([each.float().square().mean(1).sqrt() for each in rows.split(4096)])
-        self._sizes, self._sums = sizes.clamp(min=1e-30), sizes.cumsum(0)
+        self._sizes = sizes.clamp(min=1e-30)
+        self._sums = sizes.cumsum(0)
         #: Of an entry.
         self.power = sizes.square().mean()
 
@@ -63,7 +65,9 @@ class Reader:
         self, weights: Sequence[Tensor], powers: Sequence[Tensor], scales: Any, inputs: Directions
     ) -> None:
         """`powers` are those of the outputs' gradients, and `scales` the norm's, or None."""
-        self._weights, self._scales, self._inputs = weights, scales, inputs
+        self._weights = weights
+        self._scales = scales
+        self._inputs = inputs
         self._sums = torch.cat(list(powers)).cumsum(0)
         # The inputs' own power: that of the samples, less what the weights made of the gradients.
         scaled = (each.float() * (1 if scales is None else scales) for each in weights)
@@ -71,7 +75,8 @@ class Reader:
         self._power = inputs.power / gain.sum().clamp(min=1e-30)
 
     def _rows(self, draws: Draws, count: int) -> Tensor:
-        places, parts = draws.places(self._sums, count), []
+        places = draws.places(self._sums, count)
+        parts = []
         for weight in self._weights:
             parts.append(weight[places[(places >= 0) & (places < len(weight))]].float())
             places = places - len(weight)
@@ -79,7 +84,8 @@ class Reader:
 
     def balance(self, turn: Turn, draws: Draws, count: int = ROWS) -> tuple[Tensor, Tensor, Tensor]:
         """Some rows, the inputs' powers, and the factor for each column that costs the least."""
-        rows, inputs = turn(self._rows(draws, count)), _powers(turn(self._inputs.draw(count)))
+        rows = turn(self._rows(draws, count))
+        inputs = _powers(turn(self._inputs.draw(count)))
         if self._scales is None:
             return rows, inputs, torch.ones_like(inputs)
         logarithms = (inputs / _powers(rows)).log() / 4
@@ -95,7 +101,8 @@ class Writer:
     """A layer whose outputs are rotated. A row's rounding error is multiplied by its gradient."""
 
     def __init__(self, weight: Tensor, slopes: Directions) -> None:
-        self._weight, self._slopes = weight, slopes
+        self._weight = weight
+        self._slopes = slopes
 
     def cost(self, turn: Turn, draws: Draws, form: Format) -> Tensor:
         columns = self._weight.shape[1]

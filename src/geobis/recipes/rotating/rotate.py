@@ -34,13 +34,15 @@ from geobis.recipes.rotating.rounding import Format
 from geobis.recipes.rotating.samples import Samples, evaluating, windows_of
 
 Model = TypeVar("Model", bound=nn.Module)
-RATE, MOMENTUM = 0.05, 0.9
+RATE = 0.05
+MOMENTUM = 0.9
 # A head's rotation is small, and gets this share of the steps.
 HEADS_SHARE = 0.02
 # Rotations for weights are tried on this many tokens.
 TRIED_TOKENS = 768
 # Folded logits may differ by this share of their spread, or by this many units of their rounding.
-DIFFERENCE, ROUNDINGS = 1e-3, 24
+DIFFERENCE = 1e-3
+ROUNDINGS = 24
 
 
 @torch.inference_mode(False)
@@ -93,14 +95,17 @@ def rotate_model(
         _check(decoder, rotations, windows[0])
         if steps:
             samples = Samples(decoder, windows, weight_only, bar)
-            prepare, draws = _for_weights if weight_only else _for_activations, Draws(seed)
+            prepare = _for_weights if weight_only else _for_activations
+            draws = Draws(seed)
             form = Format(bits, group_size)
             stream, heads, readers = prepare(decoder, samples, form, draws)
             descend = partial(_descend, device=decoder.table.device, seed=seed)
             turned = descend(rotations.stream, stream, bar(range(steps), "The stream"))
-            few, starts = range(math.ceil(HEADS_SHARE * steps)), bar(rotations.values, "The heads")
+            few = range(math.ceil(HEADS_SHARE * steps))
+            starts = bar(rotations.values, "The heads")
             values = torch.stack([descend(*each, few) for each in zip(starts, heads, strict=True)])
-            start, rotations = rotations, Rotations(turned, values, {})
+            start = rotations
+            rotations = Rotations(turned, values, {})
             if weight_only:
                 options = [
                     Rotations(each, own, _factors(each, readers, draws))
@@ -114,7 +119,8 @@ def rotate_model(
 
 
 def _random(decoder: Decoder, seed: int) -> Rotations:
-    make, blocks = partial(hadamard, dtype=torch.float64), len(decoder.blocks)
+    make = partial(hadamard, dtype=torch.float64)
+    blocks = len(decoder.blocks)
     heads = [make(decoder.head_size, seed + at) for at in range(blocks * decoder.value_heads)]
     values = torch.stack(heads).unflatten(0, (blocks, -1))
     return Rotations(make(decoder.table.shape[1], seed), values, {})
@@ -202,16 +208,16 @@ def _for_weights(
     decoder: Decoder, samples: Samples, form: Format, draws: Draws
 ) -> tuple[Objective, list[Objective], dict[Any, Reader]]:
     def reader(site: Any, layers: list[Any], scales: Tensor | None) -> Reader:
-        weights, powers = (
-            [each.weight for each in layers],
-            [samples.powers[each] for each in layers],
-        )
+        weights = [each.weight for each in layers]
+        powers = [samples.powers[each] for each in layers]
         return Reader(weights, powers, scales, Directions(samples.inputs[site], draws))
 
     def writer(layer: Any) -> Writer:
         return Writer(layer.weight, Directions(samples.slopes[layer], draws))
 
-    readers, writers, heads = {}, list[Writer](), []
+    readers = {}
+    writers = list[Writer]()
+    heads = []
     for block in decoder.blocks:
         for norm, layers in (block.attention, block.mlp):
             readers[norm] = reader(norm, layers, norm.weight)

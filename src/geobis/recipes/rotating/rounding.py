@@ -43,9 +43,11 @@ class _SmoothPeak(torch.autograd.Function):
     def forward(context: Any, groups: Tensor) -> Tensor:
         peaks = groups.abs().amax(-1, keepdim=True).clamp_(min=1e-30)
         unit = groups / peaks
-        odd, square = unit, unit * unit
+        odd = unit
+        square = unit * unit
         for _ in range(SMOOTH_POWER.bit_length() - 2):
-            odd, square = odd * square, square.square_()
+            odd = odd * square
+            square = square.square_()
         sums = (odd * unit).sum(-1, keepdim=True).clamp_(min=1)
         roots = sums ** (2 / SMOOTH_POWER)
         context.save_for_backward(odd, 2 * peaks * roots / sums)

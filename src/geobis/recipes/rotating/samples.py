@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from geobis.recipes.rotating.decoders import Decoder
 
 # It runs at most this many tokens, in windows of this length, and keeps this many numbers of them.
-MOST_TOKENS, WINDOW, MOST_KEPT = 8192, 256, 2**28
+MOST_TOKENS = 8192
+WINDOW = 256
+MOST_KEPT = 2**28
 
 
 def windows_of(batches: Iterable[Any], vocabulary: int) -> list[Tensor]:
