@@ -15,7 +15,7 @@ from geobis.kernels.widths import widen
 def step_statistics(
     parts: Sequence[Blocks], population: Population, design: str, budget: Budget, draw: Draw
 ) -> dict[str, float]:
-    """The number of blocks drawn, and the second moment, alone and over uniform sampling's.
+    """The number of blocks drawn, the second moment, and its ratio to uniform sampling's.
 
     The second moment is ‖ξ‖² + Σ(1/π − 1)v². That is exact for independent draws and for
     orthogonal blocks; it leaves out what a dependent design gains on overlapping ones.
@@ -39,7 +39,7 @@ def step_statistics(
         probabilities = water_filled(population.scores(), budget).flatten()
         weighted = (norms * weighted_norms(norms, probabilities)).sum()
     elif DESIGNS[design].scored:
-        # The weight varies with the draw, so there is no closed form: this is the draw's own.
+        # The weight varies with the draw, so there is no closed form. Use this draw's value.
         weighted = (norms[drawn.indices] / drawn.probabilities).square().sum()
     moment, baseline = (signal + float(value - squares) for value in (weighted, uniform))
     return {

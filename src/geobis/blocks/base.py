@@ -14,8 +14,9 @@ from geobis.kernels.operands import Direction
 class Blocks(ABC):
     """Tangent vectors at `points` that sum to the direction's tangent part.
 
-    Making them changes nothing. A design first reads them, and then moves along some of them, once.
-    That changes the points in place. A *flat index* counts blocks on across the matrices.
+    Making the blocks changes nothing. A design first reads them, and then moves along some of them,
+    once. The move changes the points in place. Block b of matrix m has the *flat index* m·count +
+    b.
     """
 
     #: Whether some blocks may be aligned, so that it pays a design to keep those apart.
@@ -34,7 +35,7 @@ class Blocks(ABC):
 
     @property
     def block_size(self) -> int:
-        """The plan's, unless a block of that size would be larger than the matrix."""
+        """The plan's block size, unless such a block would be larger than the matrix."""
         longest = self.points.columns if self.plan.blocks == "columns" else self.rows
         return min(self.plan.block_size, longest)
 

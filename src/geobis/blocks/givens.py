@@ -41,10 +41,11 @@ class Givens(Blocks):
     def __init__(
         self, points: Matrices, direction: Direction, plan: Plan, unit_rows: bool = False
     ) -> None:
-        """A caller that knows the points' rows to have length 1 spares a pass by saying so."""
+        """Give `unit_rows=True` if the points' rows have length 1. That saves measuring them."""
         super().__init__(points, direction, plan)
         self._unit_rows = unit_rows
-        # Kernels multiply by the weight and not by its point, so the radius divides twice.
+        # Kernels multiply by the weight, which is the radius times the point. So the scales take
+        # the radius twice: once to undo that, and once to shorten the point's step.
         self._scales = direction.divisors(points, math.sqrt(2), 0 if direction.signed else 2)
 
     @cached_property
@@ -132,7 +133,7 @@ class Givens(Blocks):
             self._scales,
             order,
             cells,
-            # A sign has no size for a sampling weight to restore.
+            # A matrix sign discards the gradient's size, so it takes no sampling weight.
             weight=1.0 if direction.signed else weight,
             step_size=step_size if direction.moving is None else step_size * direction.moving,
             retraction=self.plan.retraction,
@@ -152,7 +153,8 @@ class Matchings(Givens):
         return self.kernels.row_sizes(pair_norms[:, rounds]) * math.sqrt(rounds.shape[1])
 
     def cosines(self, left: Tensor, right: Tensor) -> Tensor:
-        # Exact on the orthogonal group. Elsewhere the small overlaps are not worth their cost.
+        # Matchings are treated as orthogonal to each other, which is exact on the orthogonal group.
+        # Elsewhere their overlaps are small, and not worth computing.
         return Blocks.cosines(self, left, right)
 
     def move(self, indices: Tensor, step_sizes: Tensor) -> None:

@@ -40,11 +40,15 @@ def block_count(kind: str, block_size: int, rows: int, columns: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Most weights have one plan. Each uneven part of a `split` has its own, and so has each side
-    under `side="both"`. Like weights of a group share the same objects, which compare by identity.
+    """The layout, the design and the other choices for stepping a weight.
+
+    Most weights have one plan. Each uneven part of a `split` has its own, and so has each side
+    under `side="both"`. Like weights of a group share the same `Plan` objects, which compare by
+    identity.
     """
 
-    #: The matrices that are stepped. The fields below speak of them as they are transposed.
+    #: The matrices that are stepped. If the layout transposes them, the fields below refer to the
+    #: transposed matrices.
     layout: Layout
     #: These six are the options of the same names.
     blocks: str
@@ -53,7 +57,7 @@ class Plan:
     block_size: int = 1
     cell_size: int = 1
     budget: int | float | str = 1.0
-    #: The least probability of a block. None leaves it to the proxy scores.
+    #: The least probability of a block. None means the default floor for proxy scores.
     floor: float | None = 0.0
     #: Whether blocks are scored by proxy.
     proxy: bool = False
@@ -64,11 +68,12 @@ class Plan:
     tile_size: int = 0
     tiled: Layout | None = None
 
-    #: Which part of the weight this is, which of that part's sides, and whether its last.
+    #: Which part of the weight this is, which of that part's sides, and whether that side is the
+    #: last.
     part: int = 0
     side: int = 0
     is_last_side: bool = True
-    #: The rule's traits of these names.
+    #: Copies of the rule's attributes `normalised` and `signed`.
     normalised: bool = False
     signed: bool = False
 
@@ -76,7 +81,8 @@ class Plan:
         """The plan as it stands in its group's `"plans"`."""
         fields = {"transposed": self.layout.transposed}
         fields |= {name: getattr(self, name) for name in STORED_FIELDS}
-        # Distributed checkpointing asks a stored plan for each key here, and older ones lack this.
+        # Distributed checkpointing asks a stored plan for each key here, and older plans have no
+        # `tile_size`.
         return fields | {"tile_size": self.tile_size} if self.tile_size else fields
 
     @cached_property

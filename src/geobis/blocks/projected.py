@@ -46,7 +46,7 @@ class _Projected(Blocks):
 
     @abstractmethod
     def _inner(self, left: Tensor, right: Tensor) -> Tensor:
-        """Their inner products, valid for blocks of one matrix."""
+        """The inner products of the unit tangent's blocks, valid only within one matrix."""
 
     @abstractmethod
     def _over_entries(self, weights: Tensor) -> Tensor:
@@ -78,11 +78,12 @@ class _Projected(Blocks):
         self._retract(estimate, frobenius_norms(estimate), self._size)
 
     def _retract(self, tangent: Tensor, norms: Tensor, factors: Tensor) -> None:
-        """Move along −factors·tangent, whose norms without the factors are given."""
+        """Move along −factors·tangent. `norms` has the norm of each matrix of `tangent`."""
         factors = factors.minimum(GENERATOR_CAP / norms.clamp(min=1e-30))
         point = self.point
         if (factors * norms).max() > SINGLE_PRECISION_NORM:
-            # A long step magnifies the rounding errors of both, so remove those first.
+            # A long step magnifies the rounding errors of the point and of the tangent, so remove
+            # those errors first.
             point = widen(point)
             point = 1.5 * point - 0.5 * point @ (point.mH @ point)
             tangent = project_tangent(point, widen(tangent), self.horizontal)

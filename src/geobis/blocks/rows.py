@@ -1,4 +1,4 @@
-"""The blocks of a table, in which each row is a point of its own. The option calls them factors."""
+"""`blocks="factors"`: the blocks of a table, in which each row is a point of its own."""
 
 import torch
 from torch import Tensor

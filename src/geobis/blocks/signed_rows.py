@@ -44,7 +44,7 @@ class SignedRows(Blocks):
         self.kernels.combine(self.points, keep, signs, push, self.direction.healthy)
 
     def _signs(self, order: Tensor, cells: int, moving: Tensor) -> Matrices:
-        # It lies in memory of its own, so it may be overwritten.
+        # The followed direction is a copy of its own, so it may be overwritten.
         followed = self.direction.gradient
         followed.scale(moving, None)
         if cells == 1 and self.rows > LARGEST_SMALL_CELL:
@@ -53,7 +53,7 @@ class SignedRows(Blocks):
         return followed
 
     def _factors(self, signs: Matrices, moving: Tensor, step_size: float) -> tuple[Tensor, Tensor]:
-        """What each row, and what its sign, are multiplied by in the new row."""
+        """The factors `keep` and `push` in each new row: keep·row + push·(its row of the sign)."""
         squares = _nonzero_squares(self.points)
         along = normal_shares(self.points, signs)
         # A sign is not quite tangent. Its tangent rows are scaled to a mean square of 1.

@@ -1,4 +1,4 @@
-"""Sampling designs: which blocks are drawn, and with what probability each really was."""
+"""Sampling designs: which blocks are drawn, and the true probability of drawing each."""
 
 from geobis.designs.partitions import slides_cell_size
 

@@ -1,9 +1,9 @@
 """What a design is.
 
-A design chooses among blocks and reports the probability with which each was really drawn.
-Dividing each drawn block by that probability gives an unbiased estimate of their sum (Horvitz and
-Thompson). A design never learns what the blocks are: it sees a `Population`, and its draw later
-tells something `Movable` which blocks to move along, and how far.
+A design chooses among blocks and reports the probability with which each was really drawn. Dividing
+each drawn block by that probability gives an unbiased estimate of their sum (Horvitz and Thompson).
+A design never learns what the blocks are: it sees only a `Population`, and returns a draw. The draw
+then tells a `Movable` which blocks to move along, and how far.
 """
 
 from collections.abc import Callable
@@ -18,10 +18,13 @@ from geobis.kernels.pairs import cell_slots, pair_index
 
 
 class Population(Protocol):
-    """`count` blocks in each of `matrices` matrices. Flat indices run on across the matrices."""
+    """`count` blocks in each of `matrices` matrices.
+
+    Block b of matrix m has the *flat index* m·count + b.
+    """
 
     matrices: int
-    #: If the blocks are the pairs of some rows: how many rows.
+    #: The number of rows, if each block is a pair of rows.
     rows: int
     #: Whether it pays to look for aligned blocks.
     clustered: bool
@@ -61,14 +64,14 @@ class Budget(NamedTuple):
     #: The expected number of blocks, and the least probability of any.
     blocks: int
     floor: float = 0.0
-    #: For a partition, in their place: the most rows in a cell.
+    #: The most rows in a cell. A partition uses this in place of `blocks` and `floor`.
     cell_size: int = 0
 
 
 class Sample(NamedTuple):
     """Drawn blocks: their flat indices, ascending, and their inclusion probabilities.
 
-    Padding, where there is any, follows them with an infinite probability, and so no weight.
+    Any padding comes after the drawn blocks. Its probability is infinite, so it has no weight.
     """
 
     indices: Tensor
@@ -137,7 +140,7 @@ class Design:
     #: It draws cells of rows, so its blocks must be pairs.
     partitions: bool = False
     takes_budget: bool = True
-    #: It draws for many parameters at once just as it would for each alone.
+    #: It can draw for many parameters at once, and each gets the draw that it would get alone.
     batched: bool = False
     #: The most blocks that it draws for one parameter in reasonable time.
     limit: int | None = None

@@ -23,8 +23,9 @@ BALANCING_PASSES = 100
 
 
 def _leading_eigenvectors(matrix: Tensor, count: int, random: np.random.Generator) -> Tensor:
-    """Exact for a small matrix. A large one is first reduced by randomised subspace iteration."""
-    # Rounding must decide nothing: a jitter parts equal eigenvalues, and a random vector the signs.
+    """The top `count` eigenvectors. A large matrix's come from randomised subspace iteration."""
+    # Rounding errors must decide nothing. So a jitter separates equal eigenvalues, and a random
+    # vector fixes the eigenvectors' signs.
     jitter, compass = torch.from_numpy(random.random((2, len(matrix))))
     matrix = matrix + torch.diag(JITTER * matrix.diagonal().max() * jitter)
     if len(matrix) <= 2 * (count + OVERSAMPLING):

@@ -20,7 +20,7 @@ def water_filled(scores: Tensor, budget: Budget) -> Tensor:
 
 
 def draw_bernoulli(population: Population, budget: Budget, stream: Stream) -> Sample:
-    """Take each block with its water-filled probability, computed for drawn blocks only."""
+    """Take each block with its water-filled probability, which is stored only for drawn blocks."""
     scores = population.scores()
     kernels = backend(scores)
     level, floor = kernels.water_level(scores, budget.blocks, budget.floor)

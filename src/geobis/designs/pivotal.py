@@ -1,4 +1,4 @@
-"""Pivotal sampling (Deville and Tillé 1998): exactly K blocks, repelling its neighbours."""
+"""Pivotal sampling (Deville and Tillé 1998): exactly K blocks, seldom two neighbours."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from geobis.designs.independent import water_filled
 from geobis.designs.stream import Stream
 
 ANCHORS = 64
-# Blocks compared with the anchors at once, which bounds the memory.
+# How many blocks are compared with the anchors at once. This bounds the memory.
 CHUNK = 1 << 14
 
 
@@ -25,14 +25,18 @@ def _chain(cosines: Tensor) -> Tensor:
 
 
 def visiting_order(population: Population) -> Tensor:
-    """An order that keeps aligned blocks together: by the nearest of a few chained anchors."""
+    """An order that keeps aligned blocks together.
+
+    The blocks with the largest scores are *anchors*, and `_chain` orders them. Every block is then
+    sorted by the anchor with which it is most aligned.
+    """
     scores = population.scores()
     count = population.count
     blocks = torch.arange(scores.numel(), device=scores.device).view_as(scores)
     anchors = blocks.gather(1, scores.topk(min(ANCHORS, count)).indices)
 
     def alignment(some: Tensor) -> Tensor:
-        # Coarse, so that no tie is decided by the rounding errors in it.
+        # The cosines are rounded coarsely, so that floating-point errors decide no tie.
         return population.cosines(some, anchors).round(decimals=4)
 
     places = _chain(alignment(anchors))
@@ -58,7 +62,7 @@ def _duel(probabilities: Tensor, budget: int, uniform: Tensor) -> Tensor:
     )
     positions = torch.arange(masses.numel(), device=masses.device).view_as(masses)
     carriers = (positions * takes_over).cummax(-1).values
-    # An overflow selects whichever of the two does not carry on.
+    # Where the pooled mass reaches 1, the block that does not carry the rest onward is drawn.
     winners = torch.where(takes_over, carriers.roll(1, -1), positions)[overflows]
     rounded_up = pooled[:, -1] & (one - 1) > one // 2
     return torch.cat([winners, carriers[rounded_up, -1]])

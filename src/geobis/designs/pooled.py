@@ -15,7 +15,7 @@ class Part(Population, Movable, Protocol):
 
 
 class Pooled:
-    """The blocks of every matrix of every part, in a row. Different matrices are orthogonal."""
+    """The blocks of all the parts, as one list. Blocks of different matrices are orthogonal."""
 
     matrices = 1
     rows = 0

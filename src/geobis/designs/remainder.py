@@ -1,4 +1,4 @@
-"""The frame shared by Sampford's design and the DPP: sure blocks first, then the rest."""
+"""What Sampford's design and the DPP share: take the blocks of probability 1, then draw more."""
 
 from collections.abc import Callable
 
@@ -8,8 +8,8 @@ import torch
 from geobis.designs.base import Budget, Population, Sample
 from geobis.designs.independent import water_filled
 
-#: From flat indices, their probabilities in (0, 1) and the number to draw: the positions drawn,
-#: and the probability with which each really was.
+#: Takes flat indices, their probabilities in (0, 1), and the number to draw. Returns the positions
+#: of the drawn ones in that list, and the probability with which each really was drawn.
 Chooser = Callable[[np.ndarray, np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 

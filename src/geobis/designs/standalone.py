@@ -74,7 +74,7 @@ def water_fill(scores: Tensor | Sequence[float], budget: int | float, floor: flo
     """The inclusion probabilities π = clip(λ·scores, floor, 1) that sum to the budget.
 
     They minimise Σ scores²/π, the second moment of the sampled step. With no floor and fewer
-    nonzero scores than the budget, each of those gets 1 and the rest 0.
+    nonzero scores than the budget, each nonzero score gets 1 and the rest get 0.
 
     Args:
         scores: One finite, nonnegative number for each block, usually its norm.

@@ -10,10 +10,14 @@ from geobis.kernels.widths import precise
 
 
 class Stream:
-    """The draws of some parameters, each named by integers such as (seed, position, step)."""
+    """Random numbers for some parameters, each *named* by integers like (seed, position, step)."""
 
     def __init__(self, *names: tuple[int, ...], step: int | Tensor | None = None) -> None:
-        """A step ends each name. Inside a CUDA graph it cannot, and is `turn`, on the device."""
+        """`step` is appended to each name.
+
+        Inside a CUDA graph `step` is a tensor on the device, which cannot be hashed into a key. It
+        is then kept as `turn`, for the kernels to read.
+        """
         self.turn = step if isinstance(step, Tensor) else None
         self._names = names
         self._used = 0

@@ -1,7 +1,8 @@
 """A GPU's backend: each fast kernel where it has passed a trial on this device, or else its twin.
 
-A fast kernel writes to its operands in its last launch alone. So if it raises, the twin can start
-from the beginning, and the step ends whole.
+A kernel's *twin* is its plain PyTorch version in `reference`. A fast kernel writes to its operands
+only in its last launch. So if it raises, the twin can start from the beginning, and the step is
+still completed.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,7 @@ from geobis.kernels.variants import VARIANTS, Variant
 
 
 class WithFallback:
-    """A `protocol.Backend`. Without a `fast` one, it is the twins alone."""
+    """A `protocol.Backend`. If `fast` is None, it runs only the twins."""
 
     ASYNCHRONOUS = True
 
@@ -36,7 +37,8 @@ class WithFallback:
 
     def _call(self, name: str, *arguments: Any, **keywords: Any) -> Any:
         key = name, VARIANTS[name](*arguments, **keywords)
-        # A trial waits for the device, and loads a kernel. A capture allows neither.
+        # A trial waits for the device, and loads a kernel. The capture of a CUDA graph allows
+        # neither.
         if key not in self.faults and not is_capturing():
             with stepping():
                 self._note(key, trials.fault(self.fast, *key, self.device))
@@ -44,7 +46,7 @@ class WithFallback:
             try:
                 return getattr(self.fast, name)(*arguments, **keywords)
             except torch.OutOfMemoryError:
-                # The twin needs more.
+                # The twin would need even more memory.
                 raise
             except Exception as error:
                 self._note(key, trials.described(error))

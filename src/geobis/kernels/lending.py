@@ -1,9 +1,10 @@
 """Cells of rows that lie on different processes.
 
-Each process makes cells of its own rows. First it lends a few to the others, and takes as many
-*guests* in their places. Guests are spread evenly over the cells, where each meets the most rows
-for the bytes that it costs. The lent rows and the ring of processes are random, so a pair's chance
-of sharing a cell depends only on whether its rows have one home. Each is weighted by that chance.
+Each process makes cells of its own rows. First it lends a few to the others, and borrows as many
+rows, its *guests*, in their places. Guests are spread evenly over the cells, so that each meets the
+most rows for the bytes that it costs. The processes form a ring in a random order, and the lent
+rows are random too. So a pair's chance of sharing a cell depends only on whether one process holds
+both its rows. Each pair is weighted by one over that chance.
 """
 
 from functools import cache
@@ -16,8 +17,9 @@ from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import CellStep, Direction
 from geobis.kernels.pairs import cell_slots
 
-# A process lends each other one row in this many. A lent row costs five: the point, the momentum
-# and what is followed go out, and the first two come back. So this is a fifth of an all-gather.
+# A process lends one in this many of its rows to each other process. A lent row costs five rows of
+# traffic: the point, the momentum and what is followed go out, and the first two come back. So
+# lending sends a fifth as much as an all-gather.
 LENT_ONE_IN = 24
 
 
@@ -32,9 +34,10 @@ class Seating(NamedTuple):
 
 @cache
 def seating(rows: int, processes: int, cells: int, device: torch.device) -> Seating:
-    """For processes that have this many rows each, and cut them into this many cells."""
+    """The seating for processes that each hold `rows` rows, and cut them into `cells` cells."""
     others = processes - 1
-    # No more than a uniform partition would, and few enough that two of its own rows share a cell.
+    # Lend no more rows than a uniform partition would move, and few enough that two of a process's
+    # own rows still share a cell.
     lent = min(others * rows // LENT_ONE_IN, others * rows // processes, rows - cells - 1)
     homes = torch.zeros(rows, dtype=torch.int64, device="cpu")
     guests = torch.arange(lent, device="cpu")
@@ -63,7 +66,8 @@ def turn_cells(whole: CellStep, points: Matrices, direction: Direction, group: A
     rank = group.rank()
     size = group.size()
     rows = points.rows
-    # A uniform order of all rows holds one of each shard's, and independently one of the shards.
+    # A uniformly random order of all the rows gives a random order of each shard's rows.
+    # Independently of those, it gives a random order of the shards.
     homes = whole.order // rows
     cells = -(-rows // whole.cell_size)
     order = whole.order[homes == rank].view(-1, rows) - rank * rows
@@ -86,7 +90,7 @@ def turn_cells(whole: CellStep, points: Matrices, direction: Direction, group: A
     points, *carried = map(Matrices.of, turned)
     step = whole._replace(points=points, scales=scales, order=order, cells=cells)
     direction = Direction(Matrices.of(followed), carried=carried)
-    # A sign has no size for a weight to restore.
+    # A matrix sign discards the gradient's size, so it takes no sampling weight.
     points.kernels.turn_cells(
         step._replace(direction=direction, on_products=None if whole.signed else relative.mul)
     )

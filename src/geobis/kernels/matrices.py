@@ -77,11 +77,11 @@ class Matrices:
         return Matrices([stack], stack.shape)
 
     def at(self, radii: Tensor | None) -> "Matrices":
-        """The same memory, as these multiples of points."""
+        """The same memory, with `radii` as its radii."""
         return Matrices(self.parts, self.shape, self.transposed, radii)
 
     def of_weights(self, chosen: Sequence[bool]) -> "Matrices":
-        """The same memory, for the chosen ones of the weights, which hold equal shares of it."""
+        """The same memory, for only the chosen weights. Each weight has an equal share of it."""
         stored, radii = self.stored, self.radii
         shares = stored.stacks() if self.parts[1:] else stored.stacks()[0].chunk(len(chosen))
         if radii is not None:
@@ -96,14 +96,14 @@ class Matrices:
 
     @property
     def stored(self) -> "Matrices":
-        """The same memory, as the matrices that it holds row by row."""
+        """The same memory, as it is stored: without the transposition, if there is one."""
         if not self.transposed:
             return self
         return Matrices(self.parts, (self.count, self.columns, self.rows))
 
     @cached_property
     def least_aligned(self) -> Tensor:
-        """A part whose address is aligned only if they all are."""
+        """The part with the worst alignment. If its address is aligned, so is every part's."""
         return max(self.parts, key=lambda part: part.data_ptr() % ALIGNMENT)
 
     def stacks(self) -> list[Tensor]:
@@ -119,12 +119,12 @@ class Matrices:
 
     @property
     def tensor(self) -> Tensor:
-        """That tensor, to be changed in place."""
+        """The stack's one tensor, to be changed in place. `is_tensor` must hold."""
         assert self.is_tensor
         return self.parts[0].detach().view(self.shape)
 
     def read(self) -> Tensor:
-        """The entries as such a tensor, which is a copy unless they are stored so."""
+        """The stack as one contiguous tensor of the working type: a copy, unless `is_tensor`."""
         if self.is_tensor:
             return self.tensor
         stack = self.like.new_empty(self.shape)
@@ -135,14 +135,14 @@ class Matrices:
         return stack
 
     def write(self, stack: Tensor) -> None:
-        """Store what `read` gave, changed."""
+        """Store the tensor that `read` gave, after it has been changed."""
         if self.transposed:
             self.kernels.transpose(Matrices.of(stack), self.stored)
         elif stack.data_ptr() != self.parts[0].data_ptr():
             torch._foreach_copy_(self.stacks(), stack.chunk(len(self.parts)))
 
     def points(self) -> Tensor:
-        """`read`, over the radii."""
+        """The result of `read`, divided by the radii."""
         return self.read() if self.radii is None else self.read() / self.radii[..., None]
 
     @cached_property
@@ -152,7 +152,7 @@ class Matrices:
 
     @cached_property
     def row_squares(self) -> Tensor:
-        """The same for each row."""
+        """Each row's inner product with itself, as it was when first asked for."""
         return self.kernels.row_products(self, self)
 
     def row_radii(self) -> Tensor:
@@ -161,7 +161,7 @@ class Matrices:
         return ones if self.radii is None else ones * self.radii
 
     def inner(self, other: "Matrices") -> Tensor:
-        """Each matrix's inner product with its fellow, of shape (count, 1), in the widest type."""
+        """Inner products with the matrices of `other`, of shape (count, 1), in the widest type."""
         return self.kernels.row_products(self.stored, other.stored).sum(1, keepdim=True)
 
     def scale(self, factors: Tensor, healthy: Tensor | None) -> None:
@@ -171,7 +171,7 @@ class Matrices:
     def correct(
         self, correct: Callable[[Tensor, "AllReduce | None"], None], healthy: Tensor | None
     ) -> None:
-        """Make nearly orthonormal columns orthonormal, given what does so to a tensor in place."""
+        """Make nearly orthonormal columns orthonormal. `correct` does that to a tensor in place."""
         # Small matrices are quicker together, and on the host large ones should not be copied.
         together = self.rows * self.columns <= 2**16 or is_accelerated(self.like)
         for stack in [self.read()] if together else self.stacks():

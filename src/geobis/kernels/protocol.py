@@ -1,8 +1,8 @@
 """What a backend offers. It knows no optimizer, no default and no option.
 
 A *generator* is the skew matrix VXᴴ − XVᴴ of some vectors V at the points X. `scales` and `sizes`
-have a number for each row, and so the shape (count, rows). Rows and blocks named by a flat index
-are counted on across the matrices.
+have a number for each row, and so the shape (count, rows). A *flat index* numbers the rows, or the
+blocks, of all the matrices consecutively.
 """
 
 from collections.abc import Sequence
@@ -21,13 +21,16 @@ class Backend(Protocol):
     ASYNCHRONOUS: bool
 
     def peaks(self, tensors: Sequence[Tensor]) -> Tensor:
-        """The largest magnitude in each of some plain, like tensors. Not finite where it is not."""
+        """The largest magnitude in each of some plain, like tensors.
+
+        The result is not finite for a tensor that holds a NaN or an infinity.
+        """
 
     def row_sizes(self, matrices: Tensor) -> Tensor:
         """The root mean square of each row, without overflow."""
 
     def row_products(self, left: Matrices, right: Matrices) -> Tensor:
-        """The real inner product of each row with its fellow, in the device's widest type."""
+        """The real inner product of each pair of matching rows, in the device's widest type."""
 
     def combine(
         self,
@@ -46,18 +49,19 @@ class Backend(Protocol):
         """Write each source, transposed, to its target."""
 
     def adopt(self, masters: Matrices, halves: Matrices) -> Tensor:
-        """Where a master's entry does not round to its half's, replace it by that.
+        """Copy an entry from `halves` to `masters` wherever the master does not round to it.
 
-        Returns some flags for each matrix, of which one at least is set if it has changed.
+        `masters` are the float32 copies of the half-precision weights `halves`. Returns some flags
+        for each matrix. At least one of them is set if that matrix has changed.
         """
 
     def mix(
         self, direction: Direction, points: Matrices | None = None, along: Tensor | None = None
     ) -> Matrices:
-        """Update the momentum in place, and return what is followed, which may be an operand.
+        """Update the momentum in place, and return what is followed. That may alias an input.
 
-        With `points`, each row or matrix of the gradient first loses `along` times theirs, and the
-        result is in new memory.
+        With `points`, `along` times each row or matrix of `points` is first subtracted from the
+        gradient, and the result is in new memory.
         """
 
     def probe_generators(
@@ -76,13 +80,16 @@ class Backend(Protocol):
         """
 
     def turn_cells(self, step: CellStep) -> None:
-        """Each cell's products, the solve for its rotation, and that rotation's application."""
+        """For each cell, compute the products of its rows, solve for its rotation, and apply it."""
 
     def sign_cells(self, vectors: Tensor, order: Tensor, cell_count: int) -> None:
         """Replace each cell's rows, cut as in a `CellStep`, by their matrix sign."""
 
     def mix_in_frame(self, space: RowSpace, points: Matrices, direction: Direction) -> Tensor:
-        """`mix`, of a gradient's coordinates and a momentum's tangent part, into new memory."""
+        """Like `mix`, but on the gradient's coordinates and the momentum's tangent part.
+
+        The result is in new memory.
+        """
 
     def frame_sizes(self, space: RowSpace, points: Matrices, gradient: Matrices) -> Tensor:
         """The root mean square of each gradient row's coordinates."""
@@ -94,7 +101,7 @@ class Backend(Protocol):
         """The norm of each Givens block, of shape (count, pairs), from the products VXᴴ."""
 
     def proxy_scores(self, sizes: Tensor, scales: Tensor, row_norms: Tensor) -> Tensor:
-        """The block norms to expect from rows of these sizes, pointing nowhere special."""
+        """The block norms to expect if rows of these sizes pointed in random directions."""
 
     def pair_products(
         self, vectors: Tensor, point: Tensor, first: Tensor, second: Tensor
@@ -112,7 +119,7 @@ class Backend(Protocol):
     ) -> Tensor:
         """For each key in turn, `count` uniform permutations of `rows` rows.
 
-        `turn` is a number on the device. That many lots of `count` are skipped first.
+        `turn` is a number on the device. The first `turn`·`count` permutations are skipped.
         """
 
     def water_level(self, scores: Tensor, budget: int, floor: float) -> tuple[Tensor, Tensor]:
@@ -123,5 +130,6 @@ class Backend(Protocol):
     ) -> Tensor:
         """Flat indices of the blocks whose own uniform number falls below their probability.
 
-        A caller that gives the expected number of them accepts a list padded with −1.
+        If `expected`, the expected number of drawn blocks, is given, the list may be padded with
+        −1.
         """

@@ -1,7 +1,8 @@
 """The default step on matrices whose stored rows are cut evenly among processes. None is gathered.
 
-If the matrices are stored transposed, each process has a share of every row, and they add up their
-cells' products. Otherwise each has whole rows, and they lend each other a few: see `lending`.
+If the matrices are stored transposed, each process has a share of every row, and the processes add
+up their cells' products. Otherwise each process has whole rows, and lends a few to the others: see
+`lending`.
 """
 
 from collections.abc import Callable
@@ -52,7 +53,8 @@ class Shards(Matrices):
             if self.cuts_rows:
                 correct(stack, self.kernels.all_reduce)
                 continue
-            # Gram–Schmidt between shards: each in turn is corrected, and taken out of later ones.
+            # Gram–Schmidt between shards: each shard in turn is corrected, and then projected out
+            # of the later shards.
             for rank in range(self.group.size()):
                 panel = stack.new_empty(stack.shape)
                 if rank == self.group.rank():
@@ -70,7 +72,11 @@ def _local_direction(direction: Any) -> Direction:
 
 
 def _once(summed: AllReduce) -> AllReduce:
-    """If a kernel fails after its all-reduce, its twin asks again, and no other process does."""
+    """An all-reduce that runs only once, and returns the same result if it is called again.
+
+    If a kernel fails after its all-reduce, its twin in plain PyTorch asks for the sum again. No
+    other process would join a second all-reduce.
+    """
     found: list[Tensor] = []
 
     def remembered(sums: Tensor) -> Tensor:
@@ -82,7 +88,7 @@ def _once(summed: AllReduce) -> AllReduce:
 
 
 class _Kernels:
-    """As much of a backend as the default step asks for: the local one, and sums across shards."""
+    """The kernels that the default step needs. Each runs locally, and sums across the shards."""
 
     def __init__(self, group: Any) -> None:
         self.group = group

@@ -1,4 +1,4 @@
-"""Running one variant of a fast kernel beside its twin, on a small scratch input."""
+"""Compares one variant of a fast kernel with its plain PyTorch *twin*, on a small input."""
 
 import math
 from typing import Any
@@ -11,7 +11,8 @@ from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import CellStep, Direction, Mix
 from geobis.kernels.variants import Form, Variant
 
-# As a share of the largest entry. Rounding stays ten times below it, and TF32 does not.
+# The largest difference allowed, as a share of the largest entry. Ordinary rounding errors stay ten
+# times below it, and TF32's errors do not.
 TOLERANCE = 1e-4
 # A sign magnifies the rounding of its small singular values.
 SIGNS_TOLERANCE = 2e-3
@@ -25,7 +26,7 @@ DOUBLE = torch.float64
 
 
 class _Scratch:
-    """Makes each kernel's arguments, alike each time, and keeps all that a kernel could write."""
+    """Makes each kernel's arguments, the same each time. `made` lists what a kernel may write."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -140,7 +141,7 @@ class _Scratch:
         return tuple(self._numbers(dtype, COUNT, ROWS) for dtype in types)
 
     def _pairs(self) -> Tensor:
-        """They share rows, and every backend takes them in this order."""
+        """Pairs that share rows, chosen so that every backend rotates them in this order."""
         return torch.tensor([[0, 0, 1, 2, 5, 6], [1, 2, 3, 4, 7, 7]], device=self.device)
 
     def pair_products(self) -> Variant:
@@ -168,7 +169,7 @@ class _Scratch:
 def _outcome(backend: Any, name: str, variant: Variant, scratch: _Scratch) -> list[Tensor]:
     result = getattr(backend, name)(*getattr(scratch, name)(*variant))
     if name == "adopt":
-        # Its flags are defined no further.
+        # The protocol only defines whether any flag of a matrix is set.
         result = result.any(1)
     results = () if result is None else result if isinstance(result, tuple) else (result,)
     found = (each.read() if isinstance(each, Matrices) else each for each in results)
@@ -176,7 +177,7 @@ def _outcome(backend: Any, name: str, variant: Variant, scratch: _Scratch) -> li
 
 
 def difference(backend: Any, name: str, variant: Variant, device: torch.device) -> float:
-    """How far the kernel is from its twin, where 1 is as far as may be. It may raise anything."""
+    """How far the kernel is from its twin, as a multiple of the tolerance. May raise anything."""
     ours = _outcome(backend, name, variant, scratch := _Scratch(device))
     worst = 0.0
     for one, twin in zip(ours, _outcome(reference, name, variant, _Scratch(device)), strict=True):
@@ -199,6 +200,6 @@ def fault(backend: Any, name: str, variant: Variant, device: torch.device) -> st
 
 
 def described(error: Exception) -> str:
-    """In one line. A compiler's message ends with its cause."""
+    """The error, in one line. That is usually the last, where a compiler states the cause."""
     lines = str(error).strip().splitlines() or [""]
     return f"{type(error).__name__}: {lines[0 if 'CUDA' in lines[0] else -1].strip()[:200]}"

@@ -1,7 +1,8 @@
-"""All that a fast kernel may be compiled for, read from a call's arguments.
+"""A call's *variant*: everything in its arguments that can make a fast kernel compile anew.
 
-A variant is a tuple: the arguments that its builder in `trials` takes. Two calls of one variant
-run the same machine code. Neither the number of matrices nor any value has a say.
+A variant is a tuple: the arguments of the method in `trials` that builds the kernel's trial input.
+Two calls of one variant run the same machine code. A variant depends on neither the number of
+matrices nor any tensor's values.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from geobis.kernels.matrices import ALIGNMENT, Matrices
 from geobis.kernels.operands import LARGEST_SMALL_CELL, CellStep, Direction
 
 Variant = tuple[Any, ...]
-# No kernel tells longer rows apart.
+# All rows of this length or more compile alike, if they agree in being a multiple of 16.
 LONGEST_ROW = 2048
 
 
@@ -39,7 +40,7 @@ def _form_of_tensor(tensor: Tensor) -> Form:
 
 
 def _width(columns: int) -> int:
-    """A small one that is also 1, or also a multiple of 16, or neither."""
+    """A small width that compiles as `columns` does: 1, a multiple of 16, or neither."""
     return 1 if columns == 1 else 75 if columns % 16 else 80
 
 
@@ -48,7 +49,7 @@ def _power_of_two(size: int) -> int:
 
 
 def _row_length(columns: int) -> int:
-    """The same, with the same next power of two."""
+    """Like `_width`, but the result also rounds up to the same power of two as `columns`."""
     length = min(_power_of_two(columns), LONGEST_ROW)
     return length - 1 if columns % 16 and length > 2 else length
 
@@ -104,7 +105,7 @@ def _types(*arguments: object, **_: object) -> Variant:
     return tuple(each.dtype for each in arguments if isinstance(each, Tensor))
 
 
-#: For each kernel that a fast backend may have a version of.
+#: For each kernel that may have a fast version, the function that gives a call's variant.
 VARIANTS: dict[str, Callable[..., Variant]] = {
     "row_sizes": lambda stack: (_row_length(stack.shape[-1]), _form_of_tensor(stack)),
     "row_products": lambda left, right: (_row_length(left.columns), _form(left), _form(right)),

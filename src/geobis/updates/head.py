@@ -1,6 +1,6 @@
 """The step of an output layer: Adam with one divisor for each row, whitened along the width.
 
-A head's gradient is dominated by a few directions of the vectors that it reads.
+An output layer, or *head*, has a gradient that is dominated by a few directions of its input.
 """
 
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class HeadState(NamedTuple):
     momentum: Tensor
     #: The running root mean square of each row's norm.
     row_rms: Tensor
-    #: One for each tile of the width.
+    #: The head's columns are cut into equal strips, and each strip has one whitener.
     whiteners: Tensor
 
 

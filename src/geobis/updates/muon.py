@@ -10,23 +10,25 @@ from geobis.kernels.operands import AllReduce
 from geobis.updates.scales import kept_radii
 from geobis.updates.whitening import alone, whiten
 
-# Nesterov's look-ahead counts the newest gradient once more, and ours this many times. The step
-# then answers quickly, and the momentum can afford a longer memory.
+# Nesterov's look-ahead adds the newest gradient to the momentum once. Ours adds it this many times.
+# The step then answers quickly, and the momentum can afford a longer memory.
 LEAD = 2.0
-# A norm that is at least this share of its goal has arrived. Drift and rounding stay well above.
+# A matrix has finished growing once its norm is this share of its goal. Drift and rounding never
+# take a grown matrix back below that.
 ARRIVED = 0.9995
 
 
 class Tiling(NamedTuple):
     """Which tiles make up each matrix.
 
-    Its numbers, and the sums that it gives, are of the device's widest type, so that the squared
-    norm of any weight fits.
+    The floating-point fields, and the sums that the methods return, have the device's widest type,
+    so that the squared norm of any weight fits.
     """
 
     #: The matrix of each tile.
     matrix: Tensor
-    #: For each matrix, its tiles, and a 1 for each that is real and a 0 for each that pads the row.
+    #: Each row of `tiles` lists one matrix's tiles, padded to a common length. `real` has a 1 for
+    #: each true tile, and a 0 for the padding.
     tiles: Tensor
     real: Tensor
     #: The norm into which each matrix grows, or 0.
@@ -37,7 +39,7 @@ class Tiling(NamedTuple):
     all_reduce: AllReduce = alone
 
     def sums(self, *numbers: Tensor) -> Tensor:
-        """For each of these, which have a number for each tile, its sum over each matrix."""
+        """Sum each argument, which has a number for each tile, over the tiles of each matrix."""
         return self.all_reduce((torch.stack(numbers)[:, self.tiles] * self.real).sum(2))
 
     def measure(self, weights: Tensor, gradients: Tensor) -> Tensor:
@@ -46,7 +48,7 @@ class Tiling(NamedTuple):
         return self.sums(norms.square(), dot(gradients, weights))
 
     def spread(self, numbers: Tensor, stack: Tensor) -> Tensor:
-        """Each matrix's number for each of its tiles, ready to multiply the stack."""
+        """Repeat each matrix's number for each of its tiles, shaped to multiply `stack`."""
         return numbers.to(stack.dtype)[..., self.matrix, None, None]
 
 
@@ -60,7 +62,7 @@ class Settings(NamedTuple):
     lr: float | Tensor
     momentum: float
     nesterov: bool = True
-    #: The radii are the user's. Otherwise a weight that was given another norm keeps that one.
+    #: Whether the user set the radii. If not, a weight that other code rescales keeps its new norm.
     radii_are_given: bool = False
 
 
@@ -77,7 +79,7 @@ def whitened_step(
     squares, slopes = tiling.measure(weights, gradients)
     norms = squares.sqrt()
     radii = state.radii if settings.radii_are_given else kept_radii(state.radii, norms)
-    # A matrix is free while it grows, so then no part of a vector is normal.
+    # A matrix is unconstrained while it grows, so its gradient then has no normal part.
     growing = norms <= ARRIVED * tiling.goals
     normal = (slopes / squares).masked_fill(growing, 0)
 
@@ -93,7 +95,8 @@ def whitened_step(
     direction, whiteners = whiten(followed, state.whiteners, draws)
     direction.masked_fill_(idle, 0)
 
-    # Whitening makes a full step out of anything, so a matrix with no tangent gradient rests.
+    # Whitening makes a full step out of anything, so a matrix with no tangent gradient is left
+    # where it is.
     tangent_sizes = torch.linalg.vector_norm(tangent, 1, (1, 2))
     tile_products = dot(direction, direction), dot(direction, weights)
     sizes, *products = tiling.sums(tangent_sizes, *tile_products)
@@ -112,11 +115,11 @@ def retraction(
     moves: Tensor,
     lr: float | Tensor,
 ) -> Tensor:
-    """The factors of a weight W and of its direction D in the new weight.
+    """The factors `keep` and `push` in the new weight keep·W + push·D, for a direction D.
 
     W goes straight along −D's tangent part, by `lr` times its target norm, and is scaled back to
-    that norm. One that is growing takes all of −D, and is scaled only if it passes its target.
-    `squares` is ⟨W, W⟩, and `products` has ⟨D, D⟩ and ⟨D, W⟩.
+    that norm. A weight that is growing follows all of −D, and is scaled only if it passes its
+    target. `squares` is ⟨W, W⟩, and `products` has ⟨D, D⟩ and ⟨D, W⟩.
     """
     direction_squares, overlaps = products
     normal = (overlaps / squares).masked_fill(growing, 0)
@@ -127,7 +130,7 @@ def retraction(
     scales = targets * reached.rsqrt()
     scales = scales.masked_fill(growing & (scales > 1), 1)
     push = push * scales
-    # This also leaves out a rate of zero, and a direction of zeros, whose push is not a number.
+    # This test also fails for a rate of zero, and for a direction of zeros, whose push is NaN.
     moves = moves & (push < 0)
     keep = scales.addcmul(push, normal, value=-1)
     return torch.stack([keep.where(moves, 1), push.where(moves, 0)])

@@ -5,12 +5,14 @@ from torch import Tensor
 
 from geobis.kernels import working_type
 
-# A norm that is further than this from the radius that it started with was set by the user.
+# If a norm differs from its stored radius by more than this share, the user has rescaled the
+# weight.
 RADIUS_TOLERANCE = 1e-4
 # A gain's logarithm moves at most this far in a step, and its radius stays clear of underflow.
 LONGEST_GAIN_STEP = 0.5
 RADIUS_BOUNDS = 1e-15, 1e15
-# A smaller share of a gradient cannot be told from the rounding of the sums that project it.
+# A tangent part below this share of its gradient cannot be told from the projection's rounding
+# errors.
 ROUNDING = {torch.float32: 2e-6, torch.float64: 1e-7}
 
 
@@ -20,17 +22,23 @@ def rounding_of(dtype: torch.dtype) -> float:
 
 
 def positive(numbers: Tensor) -> Tensor:
-    """With the least number of their type in place of zero."""
+    """The numbers, with the smallest positive normal number of their type in place of zero."""
     return numbers.clamp(min=torch.finfo(numbers.dtype).tiny)
 
 
 def kept_radii(stored: Tensor, measured: Tensor) -> Tensor:
-    """The stored radii where they still fit. Measured anew at each step, they would drift."""
+    """The stored radii where they still match the measured ones, and elsewhere the measured ones.
+
+    Radii that were measured anew at each step would drift.
+    """
     return stored.where((measured / stored - 1).abs() < RADIUS_TOLERANCE, measured)
 
 
 def gain_factors(logarithms: Tensor, sizes: Tensor, dtype: torch.dtype) -> Tensor:
-    """What to multiply weights of this type by, if none of their entries exceeds its size."""
+    """exp(logarithms), limited so that weights of this type neither overflow nor underflow.
+
+    `sizes` has a bound on the entries of each weight.
+    """
     factors = logarithms.clamp(-LONGEST_GAIN_STEP, LONGEST_GAIN_STEP).exp_()
     limits = torch.finfo(dtype)
     least = max(RADIUS_BOUNDS[0], limits.tiny) / sizes

@@ -1,8 +1,8 @@
 """Whiteners: symmetric matrices that learn to give all of a tile's directions the same length.
 
-A whitener P follows (FFᵀ)^(−½) for the tiles F that it meets, with no decomposition. Each step
-draws *cells*, a few disjoint sets of rows. Each cell measures how far its rows of P·F are from
-orthonormal, and corrects its rows of P.
+A *tile* is a square piece of a matrix. A whitener P tracks (FFᵀ)^(−½) as its tile F changes from
+step to step, with no decomposition. Each step draws *cells*, a few disjoint sets of rows. Each cell
+measures how far its rows of P·F are from orthonormal, and corrects its rows of P.
 """
 
 import math
@@ -18,11 +18,14 @@ from geobis.updates.scales import positive
 
 # The share of a full correction that a whitener takes in a step.
 CORRECTION = 0.4
-# It then moves this share towards the identity, so that it forgets, and shrinks nothing to zero.
+# A whitener then moves this share of the way to the identity. So it forgets old gradients, and
+# shrinks no direction to zero.
 RELAXATION = 0.008
-# A row that is stretched this far is stretched no more. Dead units would take the whole norm.
+# A whitener stretches a row by at most about this factor. Otherwise the rows of dead units would
+# take the whitener's whole norm.
 LONGEST_STRETCH = 2.5
-# The inverse is good for eigenvalues down to this share of a matrix's norm, and too small below.
+# `_inverses` is accurate for eigenvalues down to this share of a matrix's norm. For smaller ones
+# its result is too small.
 LEAST_EIGENVALUE = 1 / 32
 
 
@@ -32,9 +35,9 @@ def alone(sums: Tensor) -> Tensor:
 
 
 class Cells(NamedTuple):
-    """What the cells of some whitened matrices show. Γ is a cell's Gram matrix, over `squares`."""
+    """Measurements of whitened matrices' cells. Γ is a cell's Gram matrix divided by `squares`."""
 
-    #: The rows of each cell: their places, which count on through the stack, and their entries.
+    #: The rows of each cell: their indices among all the rows of the stack, and their entries.
     places: Tensor
     rows: Tensor
     #: For each matrix, how many of those rows are not zero, and their mean squared length.
@@ -74,7 +77,7 @@ def whiten(tiles: Tensor, whiteners: Tensor, draws: Tensor) -> tuple[Tensor, Ten
 
 
 def measured(whitened: Tensor, draw: Tensor, all_reduce: AllReduce = alone) -> Cells:
-    """The cells of a draw, which has row numbers of shape (matrices, cells, rows of a cell)."""
+    """Measure the cells in `draw`: row numbers of shape (matrices, cells, rows of a cell)."""
     *stack, side, _ = whitened.shape
     starts = torch.arange(0, math.prod(stack) * side, side, device=draw.device)
     places = starts.view(*stack, 1, 1) + draw
@@ -101,7 +104,7 @@ def corrected(whiteners: Tensor, cells: Cells) -> Tensor:
 
 
 def _rows(stack: Tensor, places: Tensor) -> Tensor:
-    """The rows at these places, which count on through the stack."""
+    """The rows at these indices, which number all the rows of the stack consecutively."""
     return stack.flatten(0, -2).index_select(0, places.flatten()).unflatten(0, places.shape)
 
 
@@ -127,7 +130,7 @@ def _inverses(grams: Tensor) -> Tensor:
 
 
 def _settled(whiteners: Tensor) -> Tensor:
-    """Symmetric again, at the identity's norm, and a little nearer to it."""
+    """The whiteners, made symmetric, scaled to the norm of I, and moved a little towards I."""
     symmetric = whiteners + transposed(whiteners)
     norms = torch.linalg.matrix_norm(symmetric, keepdim=True)
     symmetric /= norms / ((1 - RELAXATION) * math.sqrt(whiteners.shape[-1]))

@@ -1,4 +1,4 @@
-"""Limits that keep a step's memory in proportion to its weight. Past them it is refused at once."""
+"""Limits that keep a step's memory in proportion to its weight. A step beyond them is refused."""
 
 from geobis.layout import Layout
 

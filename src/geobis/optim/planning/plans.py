@@ -96,7 +96,7 @@ def _check_choices(manifold: Manifold, group: Mapping[str, Any]) -> None:
 
 
 def _tiled_plan(manifold: Manifold, matrices: Layout, group: Mapping[str, Any]) -> Plan:
-    """Its cells are those of each tile's whiteners."""
+    """The plan for a fixed norm under Muon. Its cells are those that correct the whiteners."""
     check_signed(manifold, group)
     design = "partition" if group["design"] == "auto" else group["design"]
     _check_combination(manifold, design, group, signed=True)
@@ -130,7 +130,7 @@ def _plan(manifold: Manifold, layout: Layout, group: Mapping[str, Any], signed: 
     blocks = _choose_blocks(manifold, layout, design, group)
     retraction = group["retraction"]
     if retraction == "auto":
-        # A long matrix's step is its thin products, of which QR takes two and Cayley four.
+        # Most of a long matrix's step is spent on thin products. QR takes two, and Cayley four.
         long = blocks in PROJECTED_BLOCKS and rows > max(columns, LARGEST_DENSE)
         retraction = "qr" if long else manifold.retractions[0]
     count = block_count(blocks, group["block_size"], rows, columns)
@@ -148,7 +148,8 @@ def _plan(manifold: Manifold, layout: Layout, group: Mapping[str, Any], signed: 
 
     interval = 0
     if manifold.drifts:
-        # A correction costs one product of the full size. Steps that cost less earn it later.
+        # A correction costs one product of the full size. The cheaper the steps, the more of them
+        # pass between corrections.
         cheap = blocks in PAIR_BLOCKS and (proxy or not DESIGNS[design].scored)
         reach = cell_size if DESIGNS[design].partitions or design == "dense" else CELL_SIZE
         interval = CELL_SIZE * columns // max(reach, CELL_SIZE // 2) if cheap else 0
@@ -226,11 +227,12 @@ def _choose_blocks(
     _, rows, columns = layout.oriented
     kinds = manifold.block_kinds
     proxy = group["scores"] == "proxy"
-    # Then a rows×rows array would dwarf the matrix.
+    # A matrix is thin if a rows×rows array would dwarf it.
     thin = rows > max(256, 4 * columns)
     if design == "dense":
         # All blocks sum to the same step, so take the cheapest form. A square matrix is rotated
-        # whole, but the QR retraction is that of X + U, not that of the rotation.
+        # whole, unless the retraction is QR. That factorises X + U for a tangent U, and is no
+        # rotation.
         projected = rows > columns or group["retraction"] == "qr"
         return "columns" if projected and "columns" in kinds else kinds[0]
     blocks = group["blocks"]

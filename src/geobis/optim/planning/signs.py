@@ -16,7 +16,7 @@ from geobis.optim.options import DEFAULTS, constraint_of, view_of
 LARGEST_DENSE = 128
 # A sign loses more on small cells than an unbiased step does.
 SIGNED_CELL_SIZE = 64
-# Larger tiles save steps, and a step costs about 8 operations a weight for each row of a tile.
+# Larger tiles save steps, but with tiles of side t a step costs about 8t operations for each entry.
 TILE_SIZE = 1024
 CELLS_IN_A_TILE = 4
 _DESIGNS = ("auto", "dense", "partition", "matching")
@@ -51,7 +51,7 @@ def check_signed(manifold: Manifold, group: Mapping[str, Any]) -> None:
 
 
 def signed_design(rows: int, columns: int, group: Mapping[str, Any]) -> str:
-    """The design for a table."""
+    """Muon's design for a table, in which each row is a point on the sphere."""
     if group["design"] != "auto":
         return group["design"]
     sized = group["cell_size"] is not None or group["budget"] != "auto"
@@ -59,7 +59,7 @@ def signed_design(rows: int, columns: int, group: Mapping[str, Any]) -> str:
 
 
 def tiled_matrices(parameter: Tensor, group: Mapping[str, Any]) -> list[Layout]:
-    """The matrices of fixed norm in each part of a weight. No list for any other constraint.
+    """The matrices of fixed norm in each part of a weight. Empty for any other constraint.
 
     A sphere whose rows are whole matrices, as with `shape=(1, -1)`, is a fixed norm too.
     """
@@ -69,7 +69,7 @@ def tiled_matrices(parameter: Tensor, group: Mapping[str, Any]) -> list[Layout]:
         return []
     tables = constraint_of(parameter, group).layouts
     found = [unflattened(table, parameter.shape) for table in tables]
-    # A part of a split that has a single row is a matrix beside the others.
+    # If some parts of a split are matrices, a part with a single row counts as a matrix too.
     return [one or table for one, table in zip(found, tables, strict=True)] if any(found) else []
 
 

@@ -1,1 +1,1 @@
-"""Muon on a fixed norm, and on a head: from parameters to the plain stacks of `geobis.updates`."""
+"""Muon on a fixed norm, and on a head: feeds parameters to `geobis.updates` as plain stacks."""

@@ -23,11 +23,12 @@ from geobis.updates.whitening import alone
 
 
 class Part(NamedTuple):
-    """The like matrices of one weight. An uneven `split` gives a weight several parts."""
+    """The equal-shaped matrices of one weight. An uneven `split` gives a weight several parts."""
 
     weight: Weight
     plan: Plan
-    #: What this process holds of them, if they are sharded and are stepped where they lie.
+    #: What this process holds of the matrices, if they are sharded and are stepped without being
+    #: gathered.
     share: Share | None
 
     @property
@@ -41,7 +42,7 @@ class Part(NamedTuple):
         return self.layout[:3] if self.share is None else (1, *self.share.shape)
 
     def entries(self, tensor: Tensor) -> Tensor | None:
-        """A view of its entries in a tensor of the weight's shape. None if they must be copied."""
+        """A view of this part in a tensor of the weight's shape. None if it must be copied."""
         if self.share is not None:
             return local_part(tensor).narrow(*self.share.span)
         if is_wrapper(tensor) or tensor.is_neg():
@@ -49,7 +50,7 @@ class Part(NamedTuple):
         return tensor.narrow(*self.layout.part) if self.layout.part else tensor
 
     def matrices(self, tensor: Tensor) -> Tensor:
-        """Its matrices in a tensor of the weight's shape."""
+        """This part's matrices, read from a tensor of the weight's shape."""
         tensor = tensor.to_dense() if tensor.is_sparse else tensor
         entries = self.entries(tensor)
         return self.layout.read(tensor) if entries is None else entries.reshape(self.shape)
@@ -81,8 +82,8 @@ class TileBucket:
 
         lengths = [self._lengths(part) for part in parts]
         edges = [0, *accumulate(map(sum, lengths))]
-        #: Neighbours of one shape are copied together: their positions, and their span of the
-        #: stack.
+        #: Neighbouring parts of one shape are copied together. For each such run, this has the
+        #: parts' positions and their span of the stack.
         self._runs = []
         for _, run in groupby(range(len(parts)), lambda place: parts[place].shape):
             places = list(run)
@@ -98,7 +99,7 @@ class TileBucket:
         return [part.weight.state_tensor(state, part.plan, name) for part, state in pairs]
 
     def numbers(self, states: Sequence[State], name: str) -> list[Tensor]:
-        """The same for a slot with a number for each matrix, as flat views."""
+        """Like `state`, for a slot with one number for each matrix. It returns flat views."""
         return [tensor.view(-1) for tensor in self.state(states, name)]
 
     def read(self, *operands: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -129,13 +130,13 @@ class TileBucket:
             torch._foreach_copy_(targets, sources)
 
     def by_matrix(self, numbers: Sequence[float]) -> Tensor:
-        """Each part's number for each of its matrices, on the device."""
+        """Repeat each part's number for each of the part's matrices, as a tensor on the device."""
         pairs = zip(self.parts, numbers, strict=True)
         repeated = [number for part, number in pairs for _ in range(part.layout.count)]
         return upload(repeated, self.device, self._widest)
 
     def _lengths(self, part: Part) -> list[int]:
-        """How much of the stack each of its matrices takes."""
+        """How many tiles, or pieces of tiles, each of the part's matrices has in the stack."""
         if part.share is not None:
             return part.share.lengths
         return [part.plan.tile_count // part.layout.count] * part.layout.count

@@ -21,7 +21,7 @@ from geobis.updates.whitening import alone
 
 
 def _each_strip(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A square matrix for each tile of the head's width."""
+    """The shape of a head's whiteners: a square matrix for each strip of its columns."""
     side = tile_side(shape[1])
     return math.ceil(shape[1] / side), side, side
 
@@ -80,7 +80,7 @@ def _step_rows(
     rows: slice = slice(None),
     all_reduce: AllReduce = alone,
 ) -> None:
-    """Step the rows that this process holds. It keeps all the whiteners and row sizes too."""
+    """Step the rows that this process holds. Each process keeps all whiteners and row sizes."""
     healthy = bucket.inputs.healthy
     step = state["step"].add_(1 if healthy is None else healthy)
     old = HeadState(momentum, state["row_rms"][rows], state["head_whiteners"])

@@ -1,6 +1,7 @@
-"""Tiles of sharded weights. Each is sent to an owner, who whitens it, and sends it back.
+"""Tiles of sharded weights. Each is whitened by one process, its *owner*, and sent back.
 
-The rest of the step works on entries where they lie, and shares a few sums for each matrix.
+For the rest of the step each process works on the entries that it holds, and the processes exchange
+only a few sums for each matrix.
 """
 
 import math
@@ -24,23 +25,29 @@ Box = tuple[range, ...]
 
 
 class Share(NamedTuple):
-    """What this process holds of a layout's matrices, seen as rows that count on through them."""
+    """What this process holds of a layout's matrices, whose rows are numbered consecutively."""
 
     group: Any
-    #: The axis, start and length of those entries in the local tensor, and their rows and columns.
+    #: `span` is the axis, start and length of the held entries in the local tensor. `shape` is the
+    #: number of their rows and of their columns.
     span: tuple[int, int, int]
     shape: tuple[int, int]
-    #: The largest block that no edge of a tile, a matrix or a shard runs through.
+    #: The height and width of a *piece*: the largest block that no edge of a tile, a matrix or a
+    #: shard runs through.
     piece: tuple[int, int]
-    #: For each process, where its pieces belong. Places count on through the tiles.
+    #: For each process, the indices of its pieces. Pieces are numbered tile after tile.
     places: list[Tensor]
-    #: This process's pieces of each matrix.
+    #: How many pieces of each matrix this process holds.
     lengths: list[int]
     #: For each tile, the processes that hold some of it.
     holders: list[tuple[int, ...]]
 
     def owners(self, turn: int) -> tuple[int, ...]:
-        """For each tile, one of its holders. They take turns, which go on from weight to weight."""
+        """Choose each tile's owner among its holders.
+
+        The holders take turns. `turn` shifts who starts, so that the work evens out over the
+        weights.
+        """
         totals = Counter(self.holders)
         seen = Counter[tuple[int, ...]]()
         owners = []
@@ -64,7 +71,7 @@ def process_group(tensor: Any) -> Any:
 
 
 def box_of(tensor: Any) -> Box | None:
-    """This process's, as a distributed checkpoint sees it. None if it holds several."""
+    """This process's box, as a distributed checkpoint sees it. None if it holds several boxes."""
     chunk, *others = tensor.__create_chunk_list__()
     if others or chunk.sizes != tensor.to_local().shape:
         return None
@@ -72,7 +79,7 @@ def box_of(tensor: Any) -> Box | None:
 
 
 def share_of(parameter: Any, layout: Layout, side: int) -> Share | None:
-    """None if the weight is not sharded, or is cut in a way that needs it to be gathered."""
+    """This process's share. None if the weight is not sharded, or is cut so it must be gathered."""
     if (group := process_group(parameter)) is None:
         return None
     boxes = _boxes(group, parameter.placements, parameter.shape, box_of(parameter))
@@ -149,7 +156,7 @@ def _edges(indices: Tensor) -> list[int]:
 
 
 class Route:
-    """The way of a bucket's pieces to their tiles' owners, and back."""
+    """Sends a bucket's pieces to the owners of their tiles, and back."""
 
     def __init__(self, parts: Sequence[Any], device: torch.device) -> None:
         share = parts[0].share

@@ -1,4 +1,4 @@
-"""The step of all of an optimizer's matrices of fixed norm under Muon: gather, formula, scatter."""
+"""Muon's step on all matrices of fixed norm: gather tiles, apply the formula, and write back."""
 
 import math
 from collections import Counter, defaultdict
@@ -28,12 +28,13 @@ from geobis.updates import muon
 from geobis.updates.scales import gain_factors
 from geobis.updates.whitening import whiten
 
-# The most entries in a bucket of several parts. It then stays in a processor's cache.
+# The most entries in a bucket of several parts. A bucket of this size stays in a processor's cache.
 ENTRIES = 2**20
-# On a GPU, or on shards, fewer buckets count for more. These limits only bound a step's memory.
+# On a GPU, or on shards, having few buckets matters more than the cache. These limits only bound a
+# step's memory.
 LARGE_ENTRIES = 2**27
 MOST_TILES = 4096
-# New whiteners are corrected this often on their first tile, so that no step is an unwhitened one.
+# New whiteners are corrected this often in their first step, so that this step is whitened too.
 FIRST_ROUNDS = 16
 
 
@@ -44,7 +45,7 @@ class TiledWeights:
         self, weights: Sequence[Weight], states: States, changes: Mapping[Tensor, Change]
     ) -> None:
         alike: dict[object, list[Weight]] = defaultdict(list)
-        #: Each part, with what it must share with the others of a bucket at every step.
+        #: Each part, with a key that never changes. Only parts with equal keys may share a bucket.
         self._parts: list[tuple[Part, object]] = []
         turns = Counter[int]()
         for weight in weights:
@@ -110,7 +111,7 @@ def _settings(weight: Weight, inputs: StepInputs) -> object:
 
 
 def _bounded(parts: Sequence[Part]) -> Iterator[Sequence[Part]]:
-    """Runs of parts that are no larger than a bucket may be, or else single parts."""
+    """Cut the parts into runs that each fit a bucket. A part that is too large stands alone."""
     weight, plan, share = parts[0]
     entries = LARGE_ENTRIES if share or is_accelerated(weight.parameter) else ENTRIES
     most = min(entries // plan.tile_size**2, MOST_TILES)

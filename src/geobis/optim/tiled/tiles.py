@@ -11,7 +11,7 @@ from geobis.kernels.transposing import transposed
 
 
 def cut(matrices: Tensor, height: int, width: int) -> Tensor:
-    """As (..., tiles down, tiles across, height, width). Ragged edges are padded with zeros."""
+    """Tiles of shape (..., down, across, height, width). Ragged edges are padded with zeros."""
     padding = 0, -matrices.shape[-1] % width, 0, -matrices.shape[-2] % height
     if any(padding):
         matrices = torch.nn.functional.pad(matrices, padding)
@@ -19,7 +19,7 @@ def cut(matrices: Tensor, height: int, width: int) -> Tensor:
 
 
 def join(tiles: Tensor, rows: int, columns: int) -> Tensor:
-    """The matrices that `cut` made these tiles of, row by row."""
+    """Undo `cut`: put a flat stack of tiles, listed row by row, back together as matrices."""
     height, width = tiles.shape[-2:]
     grid = tiles.unflatten(0, (-1, -(-rows // height), -(-columns // width))).transpose(2, 3)
     return grid.flatten(3).flatten(1, 2)[:, :rows, :columns].contiguous()
@@ -34,7 +34,11 @@ def drawn_cells(stream: Stream, rounds: int, side: int, cell_size: int, like: Te
 
 
 def packed(whiteners: Tensor) -> Tensor:
-    """A left one's lower triangle, the right one's upper, and in a last row that one's diagonal."""
+    """Each tile's two symmetric whiteners, in one array of shape (side + 1, side).
+
+    It holds the left whitener's lower triangle and diagonal, and the right whitener's upper
+    triangle. The last row is the right whitener's diagonal.
+    """
     left, right = whiteners
     triangles = torch.where(_triangles(left.shape[-1], left.device)[0], left, right)
     return torch.cat([triangles, right.diagonal(dim1=1, dim2=2)[:, None]], 1)

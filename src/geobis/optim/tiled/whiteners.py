@@ -1,7 +1,8 @@
 """Where a weight's whiteners are kept.
 
-The state's `whiteners` has those of all its tiles. In a sharded run each process keeps only its own
-tiles', as `own_whiteners`, and a checkpoint gets them back in the first form.
+The state's key `whiteners` holds the whiteners of all the weight's tiles. In a sharded run each
+process keeps only those of the tiles that it owns, under `own_whiteners`. For a checkpoint they are
+put together again under `whiteners`.
 """
 
 from typing import Any, NamedTuple
@@ -19,13 +20,13 @@ OWN = "own_"
 
 class OwnWhiteners(NamedTuple):
     packed: Tensor
-    #: The owner of every tile, and this process.
+    #: The rank of each tile's owner, and this process's rank.
     owners: tuple[int, ...]
     rank: int
 
 
 def are_new(part: Part, state: State) -> bool:
-    """Whether this step starts them: the weight's first, or the first since an older checkpoint."""
+    """Whether the whiteners start now: at step 1, or after a checkpoint that has none."""
     key = part.plan.key("whiteners")
     return state["step"] == 1 or not (key in state or OWN + key in state)
 
@@ -61,7 +62,7 @@ def whiteners_of(part: Part, state: State, owners: tuple[int, ...] | None) -> Te
 
 
 def as_stored(state: State, parameter: Tensor) -> State:
-    """A state that any number of processes can load. If it is sharded, all must call this."""
+    """A state that any number of processes can load. If sharded, every process must call this."""
     own = {key: value for key, value in state.items() if isinstance(value, OwnWhiteners)}
     stored = {key: value for key, value in state.items() if key not in own}
     return stored | {key.removeprefix(OWN): _put_together(own[key], parameter) for key in own}

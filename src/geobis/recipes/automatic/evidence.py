@@ -1,7 +1,8 @@
 """How surely each layer has been trained, from 0 to 1, as its weights tell.
 
 A fresh matrix has independent entries. Training correlates its rows, and makes the lengths of its
-rows and columns uneven. Each of those is measured in standard deviations of what chance gives.
+rows and columns uneven. Each effect is measured by how many standard deviations it lies from what
+independent entries would give.
 """
 
 import math
@@ -23,8 +24,8 @@ TRAINED = 24.0
 SAMPLED_ROWS = 256
 # Sums of fewer squares than this are too far from normal for the test of lengths.
 FEWEST = 16
-# For standard normal numbers: the median of |x − y|, and the deviation of its logarithm's estimate
-# from n neighbours, times √n.
+# `MEDIAN_GAP` is the median of |x − y| for standard normal x and y. If it is estimated from n
+# neighbours, the estimate's logarithm has the standard deviation `GAP_DEVIATION` / √n.
 MEDIAN_GAP = 0.954
 GAP_DEVIATION = 1.3
 
@@ -34,7 +35,7 @@ class Subject(NamedTuple):
 
     name: str
     is_vector: bool
-    #: The user's word, or True beside a quantised weight.
+    #: What the user said, if anything. It defaults to True in a layer with a quantised weight.
     pretrained: bool | None
 
 
@@ -46,7 +47,11 @@ class Verdict(NamedTuple):
 
 @torch.no_grad()
 def verdicts_on(subjects: Mapping[Tensor, Subject]) -> dict[Tensor, Verdict]:
-    """A vector follows its layer's matrix, or else the nearest layers that have evidence."""
+    """How surely each parameter is trained, and the size of its entries.
+
+    A vector gets the verdict of its layer's matrix, or else of the nearest layers that have
+    evidence.
+    """
     own = {}
     differ = {}
     sizes = {}
@@ -57,7 +62,8 @@ def verdicts_on(subjects: Mapping[Tensor, Subject]) -> dict[Tensor, Verdict]:
             own[parameter] = _sureness(_deviations(values))
         elif parameter.numel() > 1 and subject.name.endswith("weight"):
             differ[parameter] = bool(values.numel() and values.max() > values.min())
-    # A normalisation's scales start equal, unless they are drawn at random along with all the rest.
+    # A normalisation's scales start equal, so unequal ones suggest training. But a model may draw
+    # all its parameters at random, so the scales count only as much as the surest matrix.
     surest = max(own.values(), default=1.0)
     own |= {scales: surest * differ[scales] for scales in differ}
     trained = _with_neighbours(subjects, own)
@@ -75,7 +81,10 @@ def verdicts_on(subjects: Mapping[Tensor, Subject]) -> dict[Tensor, Verdict]:
 
 
 def _scopes(parameter: Tensor, subject: Subject) -> list[tuple[str, bool]]:
-    """Its layer, and then each enclosing module, where frozen and trainable weights stand apart."""
+    """Where to look for evidence on a parameter: its layer, and then each enclosing module.
+
+    In an enclosing module, frozen and trainable weights are not evidence for each other.
+    """
     path = parent_of(subject.name)
     scopes = [(f"layer {path}", True)]
     while path:
@@ -87,9 +96,12 @@ def _scopes(parameter: Tensor, subject: Subject) -> list[tuple[str, bool]]:
 def _with_neighbours(
     subjects: Mapping[Tensor, Subject], own: Mapping[Tensor, float]
 ) -> dict[Tensor, float]:
-    """Some matrices of a trained model show little. Its block and its like then both speak for it.
+    """Raise each matrix's sureness to what both its block and its namesakes support.
 
-    A new head has no like, new blocks have no trained neighbour, and both stay fresh.
+    Some matrices of a trained model show few signs. So each takes the lesser of two maxima: over
+    its block, and over the matrices of the same name in all blocks.
+
+    A new head has no namesake, and a new block holds no trained matrix, so both stay fresh.
     """
     circles = {}
     surest = defaultdict[object, float](float)
@@ -107,7 +119,7 @@ def _with_neighbours(
 
 
 def _sample(parameter: Tensor, is_vector: bool) -> Tensor:
-    """Some of its rows that are not zero. None, if it has no values yet."""
+    """Some nonzero rows of the parameter, or an empty matrix if it has no values yet."""
     if parameter.is_meta or not parameter.numel():
         return torch.zeros(0, 1, device="cpu")
     sizes = [size for size in parameter.shape if size > 1]
@@ -146,12 +158,15 @@ def _correlation(matrix: Tensor) -> float:
     with full_precision(), torch.autocast(matrix.device.type, enabled=False):
         total = float((units @ units.T).triu(1).square().sum())
     pairs = rows * (rows - 1) / 2
-    # Few pairs have a long tail, which the last term allows for.
+    # A sum over few pairs has a long tail. The 4 under the root allows for that.
     return (total * (columns - 1) - pairs) / math.sqrt(2 * pairs + 4)
 
 
 def _unevenness(squares: Tensor) -> float:
-    """Neighbours are compared, since the parts of a fused weight may start at other sizes."""
+    """How uneven the rows' lengths are, in standard deviations.
+
+    Only neighbours are compared, since the parts of a fused weight may start at different sizes.
+    """
     rows, columns = squares.shape
     if min(rows, columns) < FEWEST:
         return 0.0

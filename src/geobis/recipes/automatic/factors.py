@@ -10,7 +10,8 @@ from geobis.recipes.patterns import Names
 
 # The input factor starts at random, so it has further to go than the weight has.
 TURN = 18
-# For a factor that is no part of PEFT's plain B·A: the scale of rank 8 on a usual weight.
+# The scale for a factor that is no part of PEFT's plain B·A. It is what an adapter of rank 8 gets
+# on a weight of the usual size.
 USUAL_SCALE = 0.6
 
 
@@ -35,7 +36,10 @@ def factors_of(model: nn.Module, names: Names) -> list[Factors]:
 
 
 def scales_of(factors: Factors, inputs: int, sizes: Mapping[str | None, float]) -> dict[str, float]:
-    """The step of each factor's entries, for a relative change of 1. `sizes` are those entries'."""
+    """The step of each factor's entries, for a relative change of 1 in the adapted weight.
+
+    `sizes` has the root mean square of each parameter's entries, by name.
+    """
     down = sizes.get(factors.down) or (3 * inputs) ** -0.5
     # A quantised weight is taken to have entries of the usual size.
     base = sizes.get(factors.base) or inputs**-0.5

@@ -14,7 +14,7 @@ MOST_PARTS = 6
 
 
 def output_weights(structure: Structure) -> set[Tensor]:
-    """Those that the model declares, and those of the layers whose outputs nothing else reads."""
+    """The weights of the declared output layers, and of layers whose outputs nothing reads."""
     asked = (getattr(each, "get_output_embeddings", None) for each in structure.modules.values())
     declared = [ask() for ask in asked if ask is not None]
     layers = structure.layers
@@ -24,7 +24,7 @@ def output_weights(structure: Structure) -> set[Tensor]:
     tables = {each.num_embeddings for each in _of_type(structure, nn.Embedding)}
     last = _last_in_order(structure)
     for layer in layers:
-        # A layer that each block has is not the last, and nor is a part of an attention.
+        # A layer that is repeated in each block is no output layer, nor is one inside an attention.
         repeated = kinds[_kind(layer)] > 1 and layer != last
         if repeated or _is_in_attention(structure, layer):
             continue
@@ -45,7 +45,7 @@ def _of_type(structure: Structure, kind: type) -> list:
 
 
 def _widths_read(structure: Structure) -> list[int]:
-    """What the layers take in, and the lengths of other rows, such as a norm's scales."""
+    """The layers' input widths, and the widths of other parameters, such as a norm's scales."""
     paths = {layer.path for layer in structure.layers}
     widths = [layer.inputs for layer in structure.layers if not layer.reads_image]
     for held in structure.held:
@@ -55,7 +55,7 @@ def _widths_read(structure: Structure) -> list[int]:
 
 
 def _may_be_reshaped(layer: Layer, widths: Counter[int]) -> bool:
-    """Whether some layer reads a part of its outputs, or all the places of its feature maps."""
+    """Whether another layer may read a part of this one's outputs, or its flattened features."""
     if any(layer.outputs / parts in widths for parts in range(2, MOST_PARTS + 1)):
         return True
     return (
@@ -76,7 +76,7 @@ def _is_in_attention(structure: Structure, layer: Layer) -> bool:
 
 
 def _last_in_order(structure: Structure) -> Layer | None:
-    """Only `nn.Sequential` runs its modules in the order of their definition."""
+    """The last layer, if known. Only `nn.Sequential` surely runs modules in their defined order."""
     if not structure.layers:
         return None
     last = structure.layers[-1]

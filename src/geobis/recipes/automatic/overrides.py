@@ -18,7 +18,7 @@ ROLES = ("hidden", "adapter", *FREE_RATES, *DENSE_RATES)
 
 
 def corrections_of(overrides: Overrides, names: Names) -> dict[Tensor, dict[str, Any]]:
-    """Each matching parameter's keys. Where several patterns give one, the last counts."""
+    """Each matching parameter's corrections. If several patterns give a key, the last counts."""
     if not isinstance(overrides, Mapping) or not all(
         isinstance(pattern, str) and isinstance(given, Mapping)
         for pattern, given in overrides.items()
@@ -54,7 +54,7 @@ def _check(pattern: str, given: Mapping[str, Any]) -> None:
 
 
 def corrected(role: Role, given: Mapping[str, Any], held: Held, structure: Structure) -> Role:
-    """A matrix's role with its corrections. A layer's pattern may match its bias, which stays."""
+    """A matrix's corrected role. A bias keeps its role, even if its layer's pattern matches it."""
     if role.name == "vector" and (held.parameter.ndim < 2 or "role" not in given):
         return role
     if (name := given.get("role", role.name)) != role.name:

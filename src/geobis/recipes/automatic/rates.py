@@ -1,6 +1,7 @@
 """The rates and the momentum that `Muon(model)` takes for a run of some length, width and batch.
 
-Those of fresh layers were tuned on one small Llama, and follow powers of each size from there.
+The rates of fresh layers were tuned on one small Llama. For other runs they are scaled by powers of
+the length, the width and the batch.
 """
 
 import math
@@ -12,28 +13,34 @@ from torch import Tensor
 
 from geobis.recipes.automatic.roles import Role
 
-# The run that they were tuned on.
+# The run that the fresh rates were tuned on.
 TUNED_STEPS = 300
 TUNED_WIDTH = 128
 TUNED_TOKENS = 2048
-# How long a run is taken to be if that is not told, and the length below which no rate rises.
+# The length that is assumed if `steps` is not given, and the length below which a shorter run gets
+# no higher rate.
 ASSUMED_STEPS = 400
 FEWEST_STEPS = 150
 HIDDEN_RATE = 0.048
-# Its share of that, in a model whose embedding is its head too, and so grows slowly.
+# The share of `HIDDEN_RATE` for a model whose embedding is also its head. Such an embedding grows
+# slowly.
 TIED_SHARE = 0.6
 FREE_RATES = {"embedding": 0.22, "vector": 0.04}
-# These read a vector, or are added to one, and so their rates fall with its length.
+# Parameters of these roles read a vector, or are added to one, so their rates fall with that
+# vector's length.
 DENSE_RATES = {"head": 0.024, "tied": 0.036, "positions": 0.024}
 DENSE_RATES |= dict.fromkeys(("router", "stem", "thin", "unknown"), 0.01)
-# Beyond this width, the rates of the head and the vectors fall to this share, as tried at 1024.
+# Beyond this width, the rates of the head and the vectors fall, down to this share. That was tried
+# at width 1024.
 WIDE = 512
 WIDE_SHARE = 0.5
 BETAS = 0.8, 0.95
-# These took a low first beta in tuning, and a long memory, as a rare row needs.
+# In tuning, these roles did best with a low first beta and a high second beta. A row that seldom
+# gets a gradient needs that long memory.
 QUICK_ROLES = "embedding", "head", "tied", "vector"
 QUICK_SECOND_BETA = 0.997
-# Their first beta at two batches. An unknown batch takes the larger's, which loses less if wrong.
+# Those roles' first beta for batches of `TUNED_TOKENS` and of `LARGE_TOKENS`. An unknown batch
+# takes the large batch's beta, which loses less if the guess is wrong.
 SMALL_BATCH_BETA = 0.2
 LARGE_BATCH_BETA = 0.6
 LARGE_TOKENS = 16384
@@ -47,11 +54,12 @@ LONGEST_TUNED = 1500
 TRAINED_RATE = 0.002
 TRAINED_FREE_RATE = 0.002
 TRAINED_VECTOR_RATE = 2e-4
-# The length at which those hold, and the shortest run fitted. Noise grows as the root of the steps.
+# The length of run at which the trained rates hold, and the shortest run that they were fitted on.
+# They fall as the root of the steps, since noise grows that fast.
 TRAINED_STEPS = 100
 FEWEST_TRAINED_STEPS = 24
 TRAINED_STEPS_POWER = -0.5
-# The widest model that they were fitted on. Wider ones are fine-tuned at lower rates.
+# The widest model that the trained rates were fitted on. Wider ones are fine-tuned at lower rates.
 TRAINED_WIDTH = 768
 TRAINED_WIDTH_POWER = -0.5
 # Batch normalisation undoes much of what a step disturbs, so such networks take larger ones.
@@ -59,7 +67,7 @@ BATCH_NORM_SHARE = 9
 # An adapter's output factor changes the weight that it adapts by this share, at most.
 ADAPTER_RATE = 0.004
 
-# The first three are near those that the Marin project fitted for Muon at a fixed norm.
+# The first three exponents are near those that the Marin project fitted for Muon at a fixed norm.
 STEPS_POWER = -0.4
 WIDTH_POWER = -0.35
 TOKENS_POWER = 0.15
@@ -93,17 +101,19 @@ class Run(NamedTuple):
         return round(1 - max(intake, LEAST_INTAKE), 3)
 
     def quick_betas(self) -> tuple[float, float]:
-        """The first follows the logarithm of the batch, up to that of the other roles."""
+        """The betas of `QUICK_ROLES`. The first grows with the batch's logarithm, to `BETAS[0]`."""
         way = math.log((self.tokens or LARGE_TOKENS) / TUNED_TOKENS, LARGE_TOKENS / TUNED_TOKENS)
-        # A tied model lost 0.04 nats to the small batch's, and a wide one far more.
+        # Tied and wide models take at least the large batch's beta. With the small batch's, a tied
+        # model's loss was 0.04 nats higher, and a wide model's far higher.
         least = self.tied or self.width > WIDE
         first = SMALL_BATCH_BETA + max(way, least) * (LARGE_BATCH_BETA - SMALL_BATCH_BETA)
         return round(min(first, BETAS[0]), 2), QUICK_SECOND_BETA
 
     def rate(self, role: Role, trained: float, size: float) -> float:
-        """That of a parameter which is so surely trained, and has entries of this size.
+        """A parameter's rate, from how surely it is trained (0 to 1) and the size of its entries.
 
-        An adapter's size is the step that would change the weight that it adapts by its whole norm.
+        For an adapter, `size` is the step in each entry that would change the adapted weight by
+        that weight's whole norm.
         """
         batch = ((self.tokens or TUNED_TOKENS) / TUNED_TOKENS) ** TOKENS_POWER
         if role.name == "adapter":

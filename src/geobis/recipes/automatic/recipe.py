@@ -1,7 +1,7 @@
 """A model's groups, and the rate of each parameter in them.
 
 The groups depend on no weight's value, so a stored state or a scheduler always fits them. A layer
-that needs another rate than its group's gets that as a share of it.
+that needs another rate than its group's gets a *share*: a factor that multiplies the group's rate.
 """
 
 import math
@@ -22,12 +22,16 @@ from geobis.recipes.automatic.roles import Role, roles_of
 from geobis.recipes.automatic.structure import Structure
 from geobis.recipes.patterns import names_of
 
-# Shares are powers of this, so that few steps of their own are launched.
+# Shares are rounded to powers of this, since each distinct rate launches a separate step.
 SHARE_RATIO = 2**0.5
 
 
 class Recipe:
-    """It holds names and no tensor, since a stack may swap the parameters when it shards them."""
+    """The role of each of a model's parameters, and what is needed to choose its rate.
+
+    It holds names and no tensor, since a training framework may replace the parameters when it
+    shards them.
+    """
 
     def __init__(
         self,
@@ -93,18 +97,22 @@ class Recipe:
         """Give each parameter the share of its group's rate that its weights now call for."""
         peaks = set(map(peak_of, groups))
         levelled = len(peaks) == 1 < len({group["built_lr"] for group in groups})
-        # OneCycleLR and CyclicLR put one rate in place of all. It is taken for `lr`.
+        # OneCycleLR and CyclicLR give every group the same rate. That rate is treated as `lr`.
         peak = peaks.pop() if levelled and "initial_lr" in groups[0] else None
         wanted, _ = self._rates(groups, peak or self.lr)
         for group in groups:
-            # One rate that was written by hand is meant as it stands.
+            # If the user wrote one rate to every group, each group's typical parameter takes
+            # exactly that rate.
             stands_for = _typical(group["params"], wanted) if levelled else group["built_lr"]
             group["lr_shares"] = _shares(group, wanted, peak or stands_for)
 
     def _rates(
         self, groups: Sequence[Group], lr: float | None
     ) -> tuple[dict[Tensor, float], float]:
-        """Each parameter's rate, and the hidden matrices' usual one. Notes which are trained."""
+        """Each parameter's rate, and the hidden matrices' usual rate.
+
+        This also records in each group's `"trained"` how surely each parameter is trained.
+        """
         names = {p: n for g in groups for p, n in zip(g["params"], g["param_names"], strict=True)}
         verdicts = verdicts_on({each: self._subjects[name] for each, name in names.items()})
         for group in groups:
@@ -139,14 +147,14 @@ def _options(role: Role) -> dict[str, Any]:
 
 
 def _speaking(roles: Mapping[Tensor, Role]) -> list[tuple[Tensor, Role]]:
-    """Frozen weights have no say in the width, unless adapters train in their place."""
+    """The weights that decide the model's width. Frozen ones count if the model has adapters."""
     adapted = any(role.name == "adapter" for role in roles.values())
     trainable = [pair for pair in roles.items() if adapted or pair[0].requires_grad]
     return trainable or list(roles.items())
 
 
 def _typical(parameters: Sequence[Tensor], wanted: Mapping[Tensor, float]) -> float:
-    """Frozen weights have no say, unless all are frozen."""
+    """The median wanted rate of the trainable parameters, or of all if all are frozen."""
     speaking = [each for each in parameters if each.requires_grad] or parameters
     return median_low(wanted[each] for each in speaking)
 

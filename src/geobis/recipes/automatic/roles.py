@@ -1,4 +1,4 @@
-"""What each parameter of a model is for. No value of a weight has a say."""
+"""What each parameter of a model is for. This never depends on a weight's values."""
 
 import re
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ _POSITIONS = re.compile(r"(^|[._])(pos|positions?|positional|wpe)(_\w+)?(\.weigh
 
 
 class Role(NamedTuple):
-    """A word for what a parameter does. A matrix also has its inputs, and may have a view."""
+    """A word for what a parameter does. For a matrix, also its input width and any view of it."""
 
     name: str
     inputs: int = 0
@@ -43,14 +43,15 @@ def roles_of(structure: Structure) -> dict[Tensor, Role]:
             found.setdefault(held.parameter, []).append(role)
     roles = {parameter: _shared(claims) for parameter, claims in found.items()}
     if any(role.name == "tied" for role in roles.values()):
-        # Other tables are added to the tied one's rows, and would drown them at a higher rate.
+        # The other tables' rows are added to the tied table's. At an embedding's higher rate they
+        # would drown those out.
         tables = (each for each, role in roles.items() if role.name == "embedding")
         roles |= {table: roles[table]._replace(name="positions") for table in tables}
     return roles
 
 
 def as_hidden(held: Held) -> tuple[Role, int]:
-    """How any tensor with two axes or more is seen as matrices, and the outputs of each."""
+    """The hidden role for any tensor of two axes or more, and each matrix's number of outputs."""
     parameter, _, module, attribute = held
     storage = storage_of(module, attribute, parameter)
     sizes = tuple(parameter.shape)
@@ -116,7 +117,8 @@ def _role(structure: Structure, held: Held) -> Role:
         return Role("adapter", inputs)
     is_table = isinstance(module, nn.Embedding | nn.EmbeddingBag)
     dense = len(sizes) == 2 and (storage.transposed or _is_dense(module, attribute))
-    # An axis of length one is broadcast over the batch, so such a tensor is added to the stream.
+    # An axis of length one is broadcast over the batch, so such a tensor is added to the
+    # activations.
     added = _POSITIONS.search(held.name) or (1 in sizes[:2] and len(sizes) > 2)
     if added and not (dense or storage.filters):
         return Role("positions", sizes[-1])

@@ -7,7 +7,7 @@ from geobis.recipes.automatic.structure import Held, Structure, parent_of
 
 Split = int | tuple[int, ...] | None
 
-# A matrix with a shorter side than this gains nothing from a sign.
+# A matrix with a side shorter than this gains nothing from Muon.
 THINNEST = 16
 GATED = re.compile(r"(gate_up(_proj)?|w12|w13)(\.weight)?$")
 _ATTENTION = re.compile(r"(qkv(_proj)?|c_attn|query_key_value)\.weight$|in_proj_weight$")
@@ -27,7 +27,7 @@ def split_of(structure: Structure, held: Held, outputs: int, inputs: int) -> Spl
     if read < THINNEST or outputs <= inputs:
         return None
     keys, odd = divmod(outputs - read, 2)
-    # A linear attention's queries are as wide as its keys, and its values are read.
+    # A linear attention's queries are as wide as its keys, and the next layer reads its values.
     if attends and keys != read and keys == structure.declared(held.path, "key_dim"):
         return keys, keys, read
     # A cross-attention fuses keys and values alone, and has its queries in another layer.
@@ -53,14 +53,15 @@ def _has_one_key(structure: Structure, held: Held, keys_and_values: int) -> bool
 
 
 def _width_read(structure: Structure, held: Held, outputs: int, inputs: int) -> int:
-    """What the nearest layer that leads back to this one's inputs takes in, or 0."""
+    """The input width of the nearest layer that maps back to this one's input width, or 0."""
     for path in structure.enclosing(held.path)[1:4]:
         dense = (each for each in structure.inside(path) if not each.convolves)
         others = [each for each in dense if each.weight is not held.parameter]
         widths = [each.inputs for each in others if each.outputs == inputs]
         if any(each.inputs == outputs for each in others):
             return outputs
-        # A chain of layers, as opposed to a block, leads nowhere back.
+        # Only a block maps back to its input. In a plain chain of layers, equal widths are a
+        # coincidence.
         if widths and (path or len(others) == 1 or _ATTENTION.search(held.name)):
             return widths[0] if len(set(widths)) == 1 else 0
     return 0

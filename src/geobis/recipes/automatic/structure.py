@@ -10,7 +10,8 @@ from geobis.recipes.layers import storage_of
 
 # A convolution of so few channels reads the image itself.
 MOST_COLOURS = 4
-# These only rescale a weight, so what they hold is stepped as the weight would be.
+# These parametrisations only rescale a weight, so the parameter that they hold is stepped as the
+# weight would be.
 _RESCALING = ("_WeightNorm", "_SpectralNorm")
 _STANDS_FOR = {"original": "", "original1": "", "original0": "_g"}
 
@@ -69,7 +70,7 @@ class Structure:
         return self._inside[path]
 
     def declared(self, path: str, *names: str) -> int | None:
-        """The nearest size of one of these names, in an enclosing module or in its config."""
+        """The size under one of these names in the nearest enclosing module, or in its config."""
         for module in (self.modules[outer] for outer in self.enclosing(path)):
             for holder in (module, getattr(module, "config", None)):
                 for name in names:
@@ -87,7 +88,8 @@ class Structure:
                     stands_for = weight + _STANDS_FOR[attribute]
                     yield Held(parameter, layer[1:], self.modules[layer[1:]], stands_for)
                 else:
-                    # The older forms of those two, and pruning, rename a layer's weight.
+                    # The older `weight_norm` and `spectral_norm`, and pruning, rename a layer's
+                    # weight.
                     stands_for = re.sub(r"^weight_(v|orig)$", "weight", attribute)
                     yield Held(parameter, path, module, stands_for)
 
