@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test compiles mutations docs benchmarks
+.PHONY: demo test types kernels compiles mutations docs benchmarks
 
 demo: .venv/experiments.installed
 	$(BIN)/geobis train mlp
@@ -10,10 +10,17 @@ demo: .venv/experiments.installed
 test: .venv/dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(MAKE) --no-print-directory --jobs 2 kernels types
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+types: .venv/dev.installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/mkdocs build --strict --quiet
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+
+# This compiles the usual kernels once, so that the tests' processes do not each compile them.
+kernels: .venv/dev.installed
+	OMP_NUM_THREADS=1 $(BIN)/python -c "import geobis; raise SystemExit(not geobis.self_test('cpu'))"
 
 compiles: .venv/dev.installed
 	GEOBIS_EVERY_GPU=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_gpu_compiles.py

@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.page import DOCS, publish, table
 from benchmarks.racing import RACE_SEEDS, TUNING_SEEDS
-from geobis.recipes.lora import FADE, MOMENTUM, default_rate
+from geobis.recipes.lora.optimizer import FADE, MOMENTUM, default_rate
 
 OURS, STEPS, LONG = "orthonormal-lora", 40, 160
 MODELS = ("SmolLM2", "distilgpt2", "DistilBERT", "DINOv2")

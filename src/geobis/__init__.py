@@ -9,7 +9,7 @@ from geobis.optim.rules.sgd import SGD
 from geobis.optim.stored.pickles import register_old_places
 from geobis.recipes.costs import measure_costs
 from geobis.recipes.groups import param_groups
-from geobis.recipes.lora import lora_optimizer
+from geobis.recipes.lora.optimizer import lora_optimizer
 from geobis.recipes.muon import Muon
 from geobis.recipes.report import self_test
 from geobis.recipes.rotating.hadamard import hadamard

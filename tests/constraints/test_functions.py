@@ -77,3 +77,16 @@ def test_bad_input_is_named(tensor, options, message):
     for function in (project_, constraint_error):
         with pytest.raises(ValueError, match=message):
             function(tensor, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"radius": 2}, {"radius": "start"}], ids=str)
+def test_a_padding_row_stays_zero(options):
+    table = torch.nn.Embedding(5, 3, padding_idx=2).weight
+    assert not project_(table, "sphere", **options)[2].any()
+    assert constraint_error(table, "sphere", **options) < 1e-6
+
+
+def test_no_option_is_ignored_on_a_free_tensor():
+    for function in (project_, constraint_error):
+        with pytest.raises(ValueError, match="radius does not fit"):
+            function(torch.ones(3), "euclidean", radius=2)

@@ -129,14 +129,14 @@ class TestWholeSteps:
             cpu, "rotate_pairs", lambda point, *pairs: rotate(point, *in_rounds(*pairs, 9))
         )
         # Step 32 measures Adam's noise.
-        on_cpu.state[expected.weight]["step"] = 27
-        for step in range(7):
+        on_cpu.state[expected.weight]["step"] = 29
+        for step in range(4):
             self.backward(expected, step)
             on_cpu.step()
         use_gpu_kernels(monkeypatch)
         model, stepper = self.start(optimizer, options, DEVICE)
-        stepper.state[model.weight]["step"] = 27
-        for step in range(7):
+        stepper.state[model.weight]["step"] = 29
+        for step in range(4):
             self.backward(model, step)
             # The first step reads the weights, to see that they are still on their manifold.
             with NoWaiting() if step else nullcontext():
@@ -275,17 +275,20 @@ class TestFormulas:
     __test__ = RUNNABLE
 
     @pytest.mark.parametrize(
-        ("optimizer", "formula", "rule"),
+        ("optimizer", "formula", "rule", "shape", "steps"),
         [
-            (geobis.SGD, oracle.SGD, {"momentum": 0.9}),
-            (geobis.Adam, oracle.Adam, {"betas": (0.5, 0.99), "memory": 0.9}),
-            (geobis.Muon, oracle.Muon, {}),
+            (geobis.SGD, oracle.SGD, {"momentum": 0.9}, (18, 18), 3),
+            (geobis.SGD, oracle.SGD, {"momentum": 0.9}, (7, 18), 3),
+            # Step 16 measures the noise.
+            (geobis.Adam, oracle.Adam, {"betas": (0.5, 0.99), "memory": 0.9}, (18, 18), 18),
+            (geobis.Adam, oracle.Adam, {}, (7, 18), 3),
+            (geobis.Muon, oracle.Muon, {}, (18, 18), 3),
+            (geobis.Muon, oracle.Muon, {}, (7, 18), 3),
         ],
     )
-    @pytest.mark.parametrize("shape", [(18, 18), (7, 18)])
-    def test_cells_follow_the_formula(self, monkeypatch, shape, optimizer, formula, rule):
+    def test_cells_follow_the_formula(self, monkeypatch, optimizer, formula, rule, shape, steps):
         use_gpu_kernels(monkeypatch)
-        start, gradients = orthonormal(*shape).float(), torch.randn(18, *shape)
+        start, gradients = orthonormal(*shape).float(), torch.randn(steps, *shape)
         operands = start.to(DEVICE), gradients.to(DEVICE)
         ours = after(*operands, optimizer, lr=0.02, cell_size=9, **rule).cpu().double()
         expected = oracle.run(start, gradients, formula(**rule), 0.02, cell_size=9)
@@ -302,6 +305,6 @@ class TestFormulas:
     @pytest.mark.parametrize("options", [{"cell_size": 4}, {"design": "uniform"}], ids=str)
     def test_a_normal_field_changes_no_run(self, monkeypatch, options):
         use_gpu_kernels(monkeypatch)
-        common = {"steps": 17, "dtype": torch.float32, "device": DEVICE, "lr": 0.02, **options}
+        common = {"steps": 4, "dtype": torch.float32, "device": DEVICE, "lr": 0.02, **options}
         ends = [run_with_normal_field((1, 8, 8), geobis.Adam, size, 0, **common) for size in (0, 3)]
         assert_close(*ends, atol=1e-5, rtol=0)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import geobis
-from tests.covering import pairs
+from tests.covering import in_turn
 from tests.support import DESIGNS, orthonormal
 
 
@@ -21,7 +21,9 @@ def minimise(loss, start, optimizer, steps, **options):
     return weight.detach()
 
 
-@pairs(design=DESIGNS, optimizer=[geobis.SGD, geobis.Adam], shape=[(5, 5), (3, 6)])
+@in_turn(
+    design=DESIGNS, optimizer=[geobis.SGD, geobis.Adam], shape=[(5, 5), (3, 6), (3, 6), (5, 5)]
+)
 def test_procrustes_ends_at_the_svd(design, optimizer, shape):
     lr = 0.1 if optimizer is geobis.SGD else 0.005
     # Unequal rows make an optimizer that scales the Euclidean gradient miss the optimum.

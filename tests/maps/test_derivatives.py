@@ -104,8 +104,12 @@ def test_the_means_derivatives(manifold, kind):
 def test_a_curvature_gets_its_gradient(manifold, function):
     x, y = pair(manifold, "apart")
     curvature = torch.tensor(0.7, dtype=torch.float64, requires_grad=True)
-    assert gradcheck(lambda c: function(x, y, manifold, curvature=c), curvature)
-    assert_close(*(function(x, y, manifold, curvature=c) for c in (curvature, 0.7)))
+
+    def scaled(c):
+        return function(x / c**0.5, y / c**0.5, manifold, curvature=c)
+
+    assert gradcheck(scaled, curvature)
+    assert_close(scaled(curvature), scaled(0.7))
 
 
 @pytest.mark.parametrize("function", [squared_distance, logmap])

@@ -131,7 +131,12 @@ def test_spheres_may_be_complex_scaled_or_in_columns():
 )
 def test_bad_input_is_named(other, manifold, options, message):
     with pytest.raises(ValueError, match=message):
-        distance(torch.eye(3), other, manifold, **options)
+        distance(
+            torch.eye(3)[[0] * 3] if manifold == "lorentz" else torch.eye(3),
+            other,
+            manifold,
+            **options,
+        )
 
 
 @pytest.mark.parametrize("start", [1, 40, 300])
@@ -171,7 +176,7 @@ def test_antipodes_have_a_distance_and_no_logarithm():
     x = project_(torch.randn(5), "sphere")
     assert distance(x, -x, "sphere").item() == pytest.approx(math.pi)
     with pytest.raises(ValueError, match="antipodes"):
-        logmap(x, -3 * x, "sphere")
+        logmap(x, -x, "sphere")
     x = project_(x.double(), "sphere")
     tangent = logmap(x, 1e-13 * torch.randn(5) - x, "sphere")
     assert_close(torch.stack([tangent @ x, tangent.norm()]), x.new_tensor([0, math.pi]))

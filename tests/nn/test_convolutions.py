@@ -357,3 +357,46 @@ def test_maxmin_sorts_infinities_and_can_be_traced():
     inputs = torch.tensor([[1, math.inf, -math.inf, 2]])
     for layer in (MaxMin(), torch.fx.symbolic_trace(MaxMin()), torch.jit.script(MaxMin())):
         assert layer(inputs).tolist() == [[1, math.inf, -math.inf, 2]]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        nn.init.kaiming_normal_,
+        nn.init.orthogonal_,
+        nn.init.dirac_,
+        lambda weight: weight.data.normal_(),
+        lambda weight: weight.detach()[0].zero_(),
+        lambda weight: setattr(weight, "data", torch.zeros_like(weight)),
+    ],
+)
+def test_a_write_to_the_kernel_is_refused(write):
+    layer = geobis.nn.OrthogonalConv2d(4, 4, 3)
+    before = layer.weight.clone()
+    with pytest.raises(RuntimeError, match="reset_parameters"):
+        write(layer.weight)
+    assert layer.weight.equal(before)
+
+
+def test_the_kernel_is_read_as_any_tensor():
+    layer = geobis.nn.OrthogonalConv2d(4, 4, 3)
+    (layer.weight[0].sum() + layer.weight.square().sum()).backward()
+    assert layer.mixer.grad.any()
+    copies = (
+        layer.weight.clone(),
+        copy.deepcopy(layer.weight),
+        pickle.loads(pickle.dumps(layer.weight)),
+    )
+    assert {type(each.detach().mul_(2)) for each in copies} == {torch.Tensor}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("exported", [False, True])
+def test_a_trace_refuses_a_size_that_it_would_stretch(exported):
+    layer = geobis.nn.OrthogonalConv2d(2, 8, 3, stride=2, bias=False).eval()
+    traced = torch.jit.trace(layer.export() if exported else layer, torch.randn(1, 2, 4, 4))
+    images = torch.randn(3, 2, 6, 8)
+    torch.testing.assert_close(traced(images), layer(images))
+    for size in ((5, 4), (4, 5)):
+        with pytest.raises(RuntimeError):
+            traced(torch.randn(1, 2, *size))

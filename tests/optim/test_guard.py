@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 import geobis
+from geobis.optim.guard import MOST_SKIPS
 from tests.covering import pairs
+from tests.kernels.launches import as_on_a_gpu, captured
 from tests.support import (
     DESIGNS,
     RETRACTIONS,
@@ -130,3 +132,24 @@ def test_a_rate_of_zero_creates_state_and_moves_nothing(design, dtype):
     optimizer.step()
     assert_identical(model, before)
     assert len(optimizer.state) == 8
+
+
+@pytest.mark.filterwarnings("ignore:geobis skipped")
+@pytest.mark.parametrize("way", ["on the host", "on a device", "in a graph"])
+def test_a_run_that_skips_every_step_ends(monkeypatch, way):
+    if way != "on the host":
+        as_on_a_gpu(monkeypatch)
+    model, optimizer = build(design="partition")
+    train(model, optimizer, [0])
+    step = captured(optimizer).replay if way == "in a graph" else optimizer.step
+
+    def run(value, steps):
+        model.head.bias.grad.fill_(value)
+        for _ in range(steps):
+            step()
+
+    # One good step shows that the run is alive.
+    for value, steps in [(math.nan, MOST_SKIPS - 1), (1.0, 1), (math.nan, MOST_SKIPS - 1)]:
+        run(value, steps)
+    with pytest.raises(RuntimeError, match=f"skipped {MOST_SKIPS} steps in a row"):
+        run(math.nan, 2)

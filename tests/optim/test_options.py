@@ -215,3 +215,16 @@ def test_a_budget_too_small_for_the_rate_is_warned_of():
     with warnings.catch_warnings(action="error"):
         geobis.Adam([weight], lr=1e-5, design="bernoulli", budget=16)
         geobis.Adam([weight], design="bernoulli")
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "key", "value"),
+    [
+        (geobis.Adam, "momentum", 0.5),
+        (geobis.SGD, "betas", (0.5, 0.9)),
+        (geobis.Muon, "memory", 0.9),
+    ],
+)
+def test_another_optimizers_key_is_not_ignored_in_silence(optimizer, key, value):
+    with pytest.warns(UserWarning, match=f"has no {key}"):
+        optimizer([{"params": [nn.Parameter(torch.eye(3))], key: value}])

@@ -200,11 +200,48 @@ def test_a_model_with_no_adapter_that_fits_is_refused(kind):
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
-def test_a_step_warns_once_the_model_has_other_parameters():
+def test_a_step_follows_replaced_parameters_and_warns_of_disabled_ones():
     model = adapted(modules_to_save=["head"])
     optimizer = geobis.lora_optimizer(model, 40)
     train(model, optimizer, 1)
     factors = {name: each for name, each in model.state_dict().items() if "lora_" in name}
     model.load_state_dict(copy.deepcopy(factors), strict=False, assign=True)
+    train(model, optimizer, 1)
+    assert optimizer.state[model.dense.lora_A["default"].weight]["step"] == 2
+    optimizer.zero_grad()
     with pytest.warns(RuntimeWarning, match="trained nothing"):
-        train(model, optimizer, 1)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("resets", [True, False])
+def test_adapters_may_be_merged_and_drawn_anew(resets):
+    model = adapted(["dense", "transposed"])
+    optimizer = geobis.lora_optimizer(model, 30)
+    losses = []
+    for _ in range(3):
+        losses.append(train(model, optimizer, 10))
+        outputs = model(TOKENS)
+        for layer in (model.dense, model.transposed):
+            down, up = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+            assert geobis.constraint_error(down, radius="start") < 1e-10
+            layer.base_layer.weight.data += layer.get_delta_weight("default")
+            nn.init.kaiming_uniform_(down.data if resets else down, a=5**0.5)
+            nn.init.zeros_(up)
+            for factor in (down, up) if resets else ():
+                optimizer.reset(factor)
+        assert_close(model(TOKENS), outputs)
+    assert losses[2] < losses[1] < losses[0]
+
+
+@pytest.mark.filterwarnings("error:geobis")
+def test_half_precision_adapters_go_on_when_peft_loads_others_in_their_place(tmp_path):
+    whole, resumed = (adapted(["dense", "transposed"], torch.bfloat16) for _ in "12")
+    first, second = (geobis.lora_optimizer(model, 10) for model in (whole, resumed))
+    train(whole, first, 5)
+    whole.save_pretrained(tmp_path)
+    # The Trainer resumes in this way.
+    resumed.load_adapter(tmp_path, "default", is_trainable=True)
+    second.load_state_dict(copy.deepcopy(first.state_dict()))
+    train(whole, first, 5)
+    train(resumed, second, 5)
+    assert_identical(resumed, whole)

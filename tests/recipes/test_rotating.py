@@ -144,3 +144,11 @@ def test_the_command_writes_the_model_and_gives_the_perplexities(tmp_path):
     assert kept == pytest.approx(original, rel=1e-4)
     assert len({original, rounded, rounded_anew}) == 3
     assert (tmp_path / "new" / "model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("n", "dtype", "message"), [(4, torch.int64, "floating-point"), (2**20, None, "at most 65536")]
+)
+def test_hadamard_refuses_what_it_cannot_give(n, dtype, message):
+    with pytest.raises(ValueError, match=message):
+        geobis.hadamard(n, dtype=dtype)

@@ -6,12 +6,12 @@ sees the same estimates, and a draw is independent of those estimates, as an unb
 """
 
 import math
-from functools import cache
 
 import torch
 from torch import Tensor
 
 from geobis.kernels import backend
+from geobis.kernels.transfers import lasting
 
 #: The number of a step. Inside a CUDA graph it is a tensor on the device.
 Count = int | Tensor
@@ -40,15 +40,13 @@ def probes(length: int, step: Count, like: Tensor, deviation: float = 1.0) -> Te
     return sequence.as_strided((count, length), (1, 1), start)
 
 
-# A CUDA graph keeps the addresses of what the next two functions return, so their caches never
-# evict anything.
-@cache
+@lasting
 def _axes(length: int, dtype: torch.dtype, device: torch.device, deviation: float) -> Tensor:
     count = length + -length % FEWEST
     return torch.eye(count, length, dtype=dtype, device=device) * (math.sqrt(count) * deviation)
 
 
-@cache
+@lasting
 def _sequence(length: int, dtype: torch.dtype, device: torch.device, deviation: float) -> Tensor:
     # The entries are uniform. Random signs would now and then cancel a sparse row exactly.
     like = torch.empty(0, dtype=dtype, device=device)

@@ -10,12 +10,18 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from geobis.constraints.views import views_of
-from geobis.kernels.matrices import Matrices
+from geobis.kernels.matrices import Matrices, is_wrapper
 from geobis.kernels.precision import full_precision
 from geobis.kernels.reference import CHUNK
 from geobis.layout import FLATTENED, Layout, is_flattened
 from geobis.manifolds import MANIFOLD_NAMES, build_manifold, manifolds_that_take
 from geobis.manifolds.base import Manifold, tolerance_of
+
+# Steps leave a weight far nearer to its manifold than this.
+LARGEST_DRIFT = 1e-2
+# A quick look at a table takes about this many entries, but sees every row within this many turns.
+FEW_ENTRIES = 2**16
+LONGEST_ROUND = 64
 
 
 class Constraint(NamedTuple):
@@ -71,9 +77,34 @@ class Constraint(NamedTuple):
         chunks = rows.split(max(CHUNK // rows.shape[1], 1))
         return torch.stack([manifold.error(chunk) for chunk in chunks]).max()
 
+    @torch.no_grad()
+    def seems_to_hold(self, tensor: Tensor, turn: int) -> bool:
+        """A quick look for errors far beyond drift. Of a large table, each turn takes some rows."""
+        if self.radius is None and self.manifold.rowwise:
+            # Every row is some multiple of a point.
+            return True
+        errors = []
+        for layout in self.layouts:
+            if self.manifold.rowwise:
+                errors.append(self._error(_some_rows(layout, tensor, turn), padded=True))
+                continue
+            matrices = layout.read(tensor)
+            points = matrices if self.radius == 1 else matrices / self._radii(matrices)
+            errors.append(self.manifold.quick_error(points, turn))
+        return all(error <= max(LARGEST_DRIFT, tolerance_of(tensor.dtype)) for error in errors)
+
     def holds(self, tensor: Tensor, padded: bool = True) -> bool:
         """Whether the tensor is as near as a careful construction in its type leaves it."""
         return self.violation(tensor, padded) <= tolerance_of(tensor.dtype)
+
+
+def _some_rows(layout: Layout, table: Tensor, turn: int) -> Tensor:
+    """Evenly spaced rows. The following turns take the others."""
+    if table.shape != (layout.rows, layout.columns) or layout.transposed or is_wrapper(table):
+        return layout.read(table)
+    spacing = min(math.ceil(table.numel() / FEW_ENTRIES), LONGEST_ROUND, math.ceil(len(table) / 2))
+    rows = table[turn % spacing :: spacing]
+    return layout._replace(rows=len(rows)).read(rows)
 
 
 def _padding(matrices: Tensor) -> Tensor:

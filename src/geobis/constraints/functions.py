@@ -1,11 +1,19 @@
 """Putting a user's tensor on a manifold, and measuring how far off it is."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from geobis.constraints.constraint import locate
+
+
+def _check_unconstrained(options: Mapping[str, Any]) -> None:
+    for key, value in options.items():
+        if value is not None and value is not False:
+            raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
 
 
 def constraint_error(
@@ -29,7 +37,7 @@ def constraint_error(
     largest entry, or 1 if the matrix is not safely positive definite. For `"fixed-rank"` it is the
     first surplus singular value over the largest. For `"simplex"` it is the most by which a row's
     sum misses 1, or an entry is negative, and for `"doubly-stochastic"` a column's sum counts too.
-    For the other manifolds it is 0.
+    For the other manifolds it is 0. On the sphere, a table's only row of zeros does not count.
 
     It measures the matrix, not the layer. A convolution with orthonormal filters can stretch its
     input by as much as its kernel's size, unless the stride equals that size.
@@ -51,12 +59,13 @@ def constraint_error(
         >>> constraint_error(2 * torch.eye(3), radius=2)
         0.0
     """
-    if manifold == "euclidean":
-        return 0.0
     options = {"radius": radius, "gain": gain, "split": split, "dim": dim}
     options |= {"curvature": curvature, "rank": rank}
+    if manifold == "euclidean":
+        _check_unconstrained(options)
+        return math.nan if tensor.isnan().any() else 0.0
     constraint = locate(tensor, {"manifold": manifold, "shape": shape, **options})
-    return constraint.violation(tensor, padded=False)
+    return constraint.violation(tensor)
 
 
 @torch.no_grad()
@@ -75,7 +84,8 @@ def project_(
     """Move a tensor to the nearest point on its manifold, in place, and return it.
 
     For `"lorentz"` it keeps the space coordinates and solves for the first, the time. For
-    `"doubly-stochastic"` it cuts off negative entries, and scales the rows and the columns.
+    `"doubly-stochastic"` it cuts off negative entries, and scales the rows and the columns. On the
+    sphere, a table's only row of zeros is taken for padding, and stays as it is.
 
     Args:
         tensor: The weight. It keeps its storage and strides.
@@ -95,14 +105,15 @@ def project_(
         tensor([[1.2000, 0.0000],
                 [1.6000, 2.0000]])
     """
-    if manifold == "euclidean":
-        return tensor
     options = {"radius": radius, "gain": gain, "split": split, "dim": dim}
     options |= {"curvature": curvature, "rank": rank}
+    if manifold == "euclidean":
+        _check_unconstrained(options)
+        return tensor
     constraint = locate(tensor, {"manifold": manifold, "shape": shape, **options})
     if not all(layout.read(tensor).isfinite().all() for layout in constraint.layouts):
         raise ValueError("tensor holds a NaN or an infinity. Initialise it before projecting.")
     if radius not in (None, "start"):
         constraint = constraint._replace(radius=float(radius))
-    constraint.project_(tensor)
+    constraint.project_(tensor, padded=True)
     return tensor

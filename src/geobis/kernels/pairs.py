@@ -1,10 +1,11 @@
 """Numbering the pairs of d rows, in the order of `torch.triu_indices(d, d, 1)`."""
 
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from geobis.kernels.transfers import current_stream, lasting
 from geobis.kernels.widths import precise
 
 
@@ -34,9 +35,13 @@ def pair_rows(indices: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     return last - length, last - remaining + (length * (length - 1) >> 1)
 
 
-@lru_cache(maxsize=4)
 def round_robin(rows: int, device: torch.device) -> Tensor:
     """Pair numbers of shape (rounds, rows // 2): matchings that cover each pair once."""
+    return _round_robin(rows, device, current_stream(device))
+
+
+@lru_cache(maxsize=4)
+def _round_robin(rows: int, device: torch.device, stream: object) -> Tensor:
     rounds = rows - 1 + rows % 2
     centre = torch.arange(rounds, device=device)[:, None]
     reach = torch.arange(rows % 2, (rounds + 1) // 2, device=device)
@@ -45,8 +50,7 @@ def round_robin(rows: int, device: torch.device) -> Tensor:
     return pair_index((centre + reach) % rounds, partner, rows)
 
 
-# A CUDA graph keeps these addresses, so nothing is evicted.
-@cache
+@lasting
 def in_order(count: int, rows: int, device: torch.device) -> Tensor:
     """The order of a single cell, for each matrix. Only read it."""
     return torch.arange(rows, device=device).expand(count, -1)

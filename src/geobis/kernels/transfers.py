@@ -1,6 +1,8 @@
 """Getting a few numbers to and from a device, without waiting for it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +11,25 @@ from torch import Tensor
 def is_capturing() -> bool:
     """Whether operations are going into a CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def current_stream(device: torch.device) -> object:
+    """A key for a cache that evicts, since a tensor may be freed while another stream reads it."""
+    return torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+
+def lasting(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Cache a constant tensor, ready for any stream. A CUDA graph keeps it, so none is evicted."""
+
+    @cache
+    @wraps(make)
+    def finished(*arguments: Any) -> Tensor:
+        tensor = make(*arguments)
+        if tensor.is_cuda and not is_capturing():
+            torch.cuda.current_stream(tensor.device).synchronize()
+        return tensor
+
+    return finished
 
 
 def upload(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.linalg import svdvals
 
+from geobis.kernels import HALF_TYPES
 from geobis.kernels.rotations import identity_like
 from geobis.manifolds.base import Manifold, tolerance_of
 from geobis.manifolds.orthogonal import Orthogonal
@@ -40,6 +41,12 @@ class Angular(Orthogonal):
         errors = (points.mT @ points - identity_like(points)).abs()
         message = f"{name} is not orthonormal. Call geobis.project_({name})."
         refuse(~(errors <= tolerance_of(dtype)), message)
+
+    def exact(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        # Each step of Newton and Schulz squares the error.
+        for _ in range(4 if dtype in HALF_TYPES else 3):
+            points = points - points @ (points.mT @ points - identity_like(points)) / 2
+        return points
 
     def check_path(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
         cut = self.is_cut(x, y, max(LEAST_COSINE, 2 * torch.finfo(dtype).eps))

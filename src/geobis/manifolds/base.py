@@ -7,13 +7,15 @@
   from the frame, so a new manifold subclasses one of those two.
 - The *maps* are `distance`, `expmap`, `logmap` and what `mean` needs. They are optional.
 
-The first three take stacks of shape (count, rows, columns). A manifold knows nothing of random
+The first three take stacks of shape (count, rows, columns), though a table's rows may come with
+other leading axes. A manifold knows nothing of random
 draws, and keeps no state.
 
 Two losses that agree on the manifold must give the same run. So nothing that a manifold returns may
 depend on a gradient's normal part, and an old normal part in the momentum must never turn tangent.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -44,7 +46,7 @@ def tolerance_of(dtype: torch.dtype) -> float:
 
 @dataclass(frozen=True)
 class Manifold(ABC):
-    """A manifold of matrices. A dataclass field is filled from the group's option of that name."""
+    """A manifold of matrices. Each field of a dataclass takes the option of that name."""
 
     #: The values that it takes for the options `blocks` and `retraction`, with the default first.
     block_kinds: ClassVar[tuple[str, ...]]
@@ -70,6 +72,10 @@ class Manifold(ABC):
     drifts = False
     #: Muon can step it.
     takes_signs = False
+    #: It is a convex set, at whose boundary coordinates vanish though the loss could still fall.
+    has_boundary = False
+    #: Points that lie within this distance of some point have only one local mean.
+    convex_radius = math.inf
 
     # The constraint
 
@@ -80,6 +86,10 @@ class Manifold(ABC):
     @abstractmethod
     def error(self, matrices: Tensor) -> Tensor:
         """The largest violation of the constraint, as one number. NaN if an entry is NaN."""
+
+    def quick_error(self, matrices: Tensor, turn: int) -> Tensor:
+        """An estimate of `error` that costs at most about two steps. It may vary with `turn`."""
+        return self.error(matrices)
 
     def advice(self, dtype: torch.dtype) -> str:
         """What to tell a user whose weight of this type is refused for being off the manifold."""
@@ -135,6 +145,10 @@ class Manifold(ABC):
 
         `step_sizes` is a number, or a tensor that broadcasts against the points.
         """
+
+    def away_from_boundary(self, point: Tensor, gradient: Tensor) -> Tensor:
+        """Under `has_boundary`: points towards which the loss falls, unless these are optimal."""
+        raise NotImplementedError
 
     # The step
 
@@ -211,12 +225,20 @@ class Manifold(ABC):
     def check_points(self, name: str, points: Tensor, dtype: torch.dtype) -> None:  # noqa: B027
         """Refuse what stands for no point. The user gave it in this type."""
 
+    def exact(self, points: Tensor, dtype: torch.dtype) -> Tensor:
+        """Checked points without the rounding of this type, if the formulas would magnify it."""
+        return points
+
     def check_path(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:  # noqa: B027
         """Refuse points between which no single path is the shortest."""
 
     def before_rounding(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         """Points that will still be on the manifold once they are rounded to this type."""
         return points
+
+    def resolution(self, x: Tensor) -> Tensor | float:
+        """How far apart neighbouring points of float64 lie at x, if that can exceed 1e-5."""
+        return 0.0
 
     def centre(self, points: Tensor, weights: Tensor) -> Tensor:
         """A first guess at the mean along the first axis. The weights have as many axes."""

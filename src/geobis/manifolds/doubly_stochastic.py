@@ -24,6 +24,9 @@ MOST_SWEEPS = 100
 LONGEST_NEWTON_STEP = 4.0
 # No coordinate of a step exceeds this, which would already take an entry from 0 to 1.
 LONGEST_STEP = 2.0
+# Their product is about the number of levels that are told apart in a gradient.
+MIRROR_STEPS = 50
+MIRROR_RATE = 10.0
 
 
 class ScalingFrame(NamedTuple):
@@ -40,6 +43,7 @@ class DoublyStochastic(DenseManifold):
     dtypes = FLOAT_TYPES
     geoopt_name = "BirkhoffPolytope"
     square = True
+    has_boundary = True
 
     def project(self, matrices: Tensor) -> Tensor:
         # Scaling finds the nearest point in relative entropy, and keeps positive entries positive.
@@ -81,6 +85,17 @@ class DoublyStochastic(DenseManifold):
         arrived = _balanced(off_zero(moved), tangent.dtype)
         # A matrix with nothing to follow keeps its bits.
         return arrived.where(step.any(dim=(1, 2), keepdim=True), frame.point)
+
+    def away_from_boundary(self, point: Tensor, gradient: Tensor) -> Tensor:
+        # Mirror descent on the linear loss, from the centre, comes near to its best permutation.
+        slopes = widen(gradient)
+        slopes = slopes - slopes.mean(1, keepdim=True)
+        slopes = slopes - slopes.mean(2, keepdim=True)
+        slopes = slopes / positive(slopes.abs().amax((1, 2), keepdim=True))
+        entries = torch.ones_like(slopes)
+        for _ in range(MIRROR_STEPS):
+            entries = self.project(entries * (-MIRROR_RATE * slopes).exp())
+        return entries.to(point.dtype)
 
 
 def _without_row_means(entries: Tensor, values: Tensor) -> Tensor:

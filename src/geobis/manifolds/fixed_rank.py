@@ -65,6 +65,11 @@ class FixedRank(DenseManifold):
         surplus = torch.nn.functional.pad(values, (0, 1))[:, self.rank]
         return (surplus / positive(values[:, 0])).max()
 
+    def quick_error(self, matrices: Tensor, turn: int) -> Tensor:
+        frame = self.frame(matrices)
+        outside = matrices - frame.left @ (frame.left.mT @ matrices)
+        return (frobenius_norms(outside) / positive(frobenius_norms(matrices))).max()
+
     def dimension(self, rows: int, columns: int) -> int:
         return self.rank * (rows + columns - self.rank)
 

@@ -24,6 +24,7 @@ class Grassmann(Angular):
 
     block_kinds = ("columns", "rows")
     horizontal = True
+    convex_radius = math.pi / 4
     cut_locus = "are at right angles in some direction"
 
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:

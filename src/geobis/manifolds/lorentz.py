@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from geobis.kernels.widths import widen
+from geobis.manifolds.base import tolerance_of
 from geobis.manifolds.hyperbolic import Hyperbolic, distance_from, over_sinh
 from geobis.numerics.norms import dot
 from geobis.numerics.refusals import refuse
@@ -43,6 +44,13 @@ def _squared_sinh(here: Tensor, there: Tensor) -> Tensor:
     return torch.where(product > -1, alike, now * then - product - 1) / 2
 
 
+def _errors(points: Tensor) -> Tensor:
+    """They are relative to x₀², as rounding is. On the lower sheet they are at least 1."""
+    scales = points[..., :1].abs().clamp(min=1)
+    time, space = points[..., :1] / scales, points[..., 1:] / scales
+    return (scales**-2 + dot(space, space) - time * time.abs()).abs()
+
+
 class Lorentz(Hyperbolic):
     """A point's first entry is its *time*, and the others are its *space*.
 
@@ -62,10 +70,7 @@ class Lorentz(Hyperbolic):
         return points
 
     def error(self, matrices: Tensor) -> Tensor:
-        # It is relative to x₀², as rounding is. On the lower sheet it is at least 1.
-        time, space = widen(matrices[..., :1]), widen(matrices[..., 1:])
-        residuals = 1 + dot(space, space) - time * time.abs()
-        return (residuals / time.square().clamp(min=1)).abs().max()
+        return _errors(widen(matrices)).max()
 
     def coordinates(self, frame: Tensor, gradient: Tensor) -> Tensor:
         # The two terms of `along` nearly cancel far from the origin.
@@ -84,6 +89,11 @@ class Lorentz(Hyperbolic):
             points[..., 0] < 0,
             f"{name} has a negative time, so it is not on the hyperboloid's upper sheet. The time "
             f"comes first. Negate the point, or call geobis.project_({name}, 'lorentz').",
+        )
+        refuse(
+            _errors(points.detach()) > tolerance_of(dtype),
+            f"{name} is not on the hyperboloid. Its time must come first, and fit its curvature. "
+            f"To solve for the time, call geobis.project_({name}, 'lorentz').",
         )
 
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
@@ -104,7 +114,16 @@ class Lorentz(Hyperbolic):
 
     def features(self, x: Tensor, u: Tensor) -> Tensor:
         here, velocity = x[..., 1:], u[..., 1:]
-        return velocity - here * dot(here / _time(here), velocity) / (1 + _time(here))
+        time = _time(here)
+        near = velocity - here * dot(here / time, velocity) / (1 + time)
+        # Far out those two terms cancel. The part along the radius is just divided by the time.
+        is_near = time < 2
+        outwards = here / dot(here, here).masked_fill(is_near, 1).sqrt()
+        along = outwards * dot(outwards, velocity)
+        return torch.where(is_near, near, (velocity - along) + along / time)
+
+    def resolution(self, x: Tensor) -> Tensor:
+        return 4 * torch.finfo(x.dtype).eps * x[..., 0]
 
     def centre(self, points: Tensor, weights: Tensor) -> Tensor:
         # Klein's model is convex, and averages far points without being drawn to them.

@@ -9,7 +9,7 @@ from torch import Tensor
 from geobis.blocks.base import Blocks
 from geobis.blocks.givens import PAIR_BLOCKS, generator_sizes
 from geobis.blocks.plan import Plan
-from geobis.blocks.probes import Count
+from geobis.blocks.probes import AT_THE_START, Count, probes
 from geobis.blocks.projected import PROJECTED_BLOCKS
 from geobis.kernels import reference
 from geobis.kernels.matrices import Matrices
@@ -23,6 +23,8 @@ from geobis.numerics.stiefel import RETRACTIONS, project_tangent
 
 # Columns are checked or corrected this many at a time, so that neither copies the whole matrix.
 PANEL = 256
+# Up to this many columns, the exact error costs no more than a step.
+FEW_COLUMNS = 64
 
 
 def _excess(point: Tensor, begin: int, over_rows: AllReduce | None = None) -> Tensor:
@@ -62,6 +64,13 @@ class Orthogonal(Manifold):
     def error(self, matrices: Tensor) -> Tensor:
         panels = range(0, matrices.shape[-1], PANEL)
         return torch.stack([_excess(matrices, begin).abs().max() for begin in panels]).max()
+
+    def quick_error(self, matrices: Tensor, turn: int) -> Tensor:
+        if matrices.shape[-1] <= FEW_COLUMNS:
+            return Orthogonal.error(self, matrices)
+        # An entry of (XᴴX − I)z is about as large as the norm of that row of XᴴX − I.
+        vectors = probes(matrices.shape[-1], turn + AT_THE_START, matrices).T.to(matrices.dtype)
+        return (matrices.mH @ (matrices @ vectors) - vectors).abs().max()
 
     def sides(self, layout: Layout) -> list[Layout]:
         return [layout._replace(transposed=layout.rows < layout.columns)]

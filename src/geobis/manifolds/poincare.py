@@ -7,8 +7,9 @@ from torch import Tensor
 
 from geobis.kernels.widths import widen
 from geobis.manifolds.hyperbolic import Hyperbolic, distance_from, over_sinh
-from geobis.numerics.norms import dot
+from geobis.numerics.norms import dot, row_norms
 from geobis.numerics.smooth import ratio
+from geobis.updates.scales import positive
 
 # A point that rounding has carried this far past the rim counts as on it.
 RIM = 1e-5
@@ -30,6 +31,7 @@ class Poincare(Hyperbolic):
     """The frame at x is the axes, divided by λ."""
 
     geoopt_name = "PoincareBall"
+    has_boundary = True
     largest_norms: ClassVar = {torch.float32: 1 - 1e-6, torch.float64: 1 - 1e-12}
 
     def project(self, matrices: Tensor) -> Tensor:
@@ -55,6 +57,10 @@ class Poincare(Hyperbolic):
         total = (cross + shift_squares) * point + (1 - point_squares) * shift
         return total / (cross + point_squares * shift_squares)
 
+    def away_from_boundary(self, point: Tensor, gradient: Tensor) -> Tensor:
+        lengths = row_norms(gradient)
+        return torch.where(lengths > 0, self.project(-gradient / positive(lengths)), point)
+
     def distance(self, x: Tensor, y: Tensor) -> Tensor:
         return distance_from(_squared_sinh(x, y))
 
@@ -73,6 +79,9 @@ class Poincare(Hyperbolic):
 
     def features(self, x: Tensor, u: Tensor) -> Tensor:
         return 2 * u / _room(x)
+
+    def resolution(self, x: Tensor) -> Tensor:
+        return 8 * torch.finfo(x.dtype).eps / _room(x)[..., 0]
 
     def before_rounding(self, points: Tensor, dtype: torch.dtype) -> Tensor:
         squares = dot(points, points) / self.largest_norms[dtype] ** 2

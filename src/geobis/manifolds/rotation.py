@@ -1,5 +1,7 @@
 """Orthogonal matrices of determinant +1."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.linalg import svdvals
@@ -28,6 +30,7 @@ class Rotation(Angular):
     """No step on the orthogonal group changes the determinant, so the step is `Orthogonal`'s."""
 
     square = True
+    convex_radius = math.pi / math.sqrt(2)
     cut_locus = "differ by a half turn"
 
     def project(self, matrices: Tensor) -> Tensor:
@@ -35,6 +38,13 @@ class Rotation(Angular):
 
     def error(self, matrices: Tensor) -> Tensor:
         return super().error(matrices) + 2 * _reflects(matrices).any()
+
+    def quick_error(self, matrices: Tensor, turn: int) -> Tensor:
+        error = super().quick_error(matrices, turn)
+        # The determinant of a large matrix costs many steps.
+        if turn % math.ceil(matrices.shape[-1] / 256):
+            return error
+        return error + 2 * _reflects(matrices).any()
 
     def advice(self, dtype: torch.dtype) -> str:
         return "A determinant of −1 is refused: negate one row, or use manifold='orthogonal'."

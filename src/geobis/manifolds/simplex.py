@@ -34,6 +34,7 @@ class Simplex(TableManifold):
 
     retractions = ("exp",)
     dtypes = FLOAT_TYPES
+    has_boundary = True
 
     def project(self, matrices: Tensor) -> Tensor:
         # The nearest point lowers all entries alike, and cuts them off at zero.
@@ -74,6 +75,11 @@ class Simplex(TableManifold):
         step -= inside.sqrt() * common
         moved = self.travel(inside, step, step.new_ones(()), retraction).to(point.dtype)
         return moved.where(tangent.any(-1, keepdim=True), point)
+
+    def away_from_boundary(self, point: Tensor, gradient: Tensor) -> Tensor:
+        gains = (dot(point, gradient) - gradient).clamp(min=0)
+        totals = gains.sum(-1, keepdim=True)
+        return torch.where(totals > 0, gains / totals, point)
 
     def check_points(self, name: str, points: Tensor, dtype: torch.dtype) -> None:
         off = ~(_row_errors(points) <= tolerance_of(dtype))

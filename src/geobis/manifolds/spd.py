@@ -15,6 +15,7 @@ from geobis.numerics.norms import dot
 from geobis.numerics.refusals import refuse
 from geobis.numerics.smooth import log_of_square, log_with_spectrum, polar, ratio, root
 from geobis.numerics.triangles import upper_entries
+from geobis.updates.scales import positive
 
 # Scaled to a unit diagonal, a matrix keeps its eigenvalues this many rounding errors above zero.
 MARGIN = 8.0
@@ -40,6 +41,7 @@ class SPD(DenseManifold):
     dtypes = (*FLOAT_TYPES, *COMPLEX_TYPES)
     geoopt_name = "SymmetricPositiveDefinite"
     square = True
+    has_boundary = True
 
     def project(self, matrices: Tensor) -> Tensor:
         def raised(wide: Tensor) -> Tensor:
@@ -91,6 +93,14 @@ class SPD(DenseManifold):
         most = limits.max / 4 / _largest(moved)
         return moved.mul_(frame.unit.clamp(least, most))
 
+    def away_from_boundary(self, point: Tensor, gradient: Tensor) -> Tensor:
+        def downhill(matrices: Tensor) -> Tensor:
+            values, vectors = torch.linalg.eigh(_symmetric(matrices))
+            return vectors * (-values).clamp(min=0)[:, None] @ vectors.mH
+
+        growth = _symmetric(decomposed(downhill, gradient))
+        return point + growth / positive(_largest(growth)) * _largest(point).clamp(min=1)
+
     def check_points(self, name: str, points: Tensor, dtype: torch.dtype) -> None:
         unsound = ~(_errors(points.detach(), dtype) <= ASYMMETRY)
         refuse(unsound, f"{name} is not positive definite. {self.advice(dtype)}")
@@ -116,6 +126,11 @@ class SPD(DenseManifold):
         whitened = turn @ _whitened(factor, u) @ turn.mH
         imaginary = [upper_entries(whitened.imag, 1)] if x.is_complex() else []
         return torch.cat([upper_entries(whitened.real, 0), *imaginary], -1)
+
+    def centre(self, points: Tensor, weights: Tensor) -> Tensor:
+        # Scales are averaged by their logarithms, or the largest matrix would swamp the others.
+        scales = _largest(points)
+        return super().centre(points / scales, weights) * (scales.log() * weights).sum(0).exp()
 
     def pull(self, x: Tensor, points: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         factor = _factor(x)

@@ -1,5 +1,6 @@
 """Rows of length 1. A complex row is stepped as a real one of twice the length."""
 
+import math
 from typing import ClassVar
 
 import torch
@@ -13,7 +14,7 @@ from geobis.blocks.signed_rows import SignedRows, normal_shares
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Direction
 from geobis.kernels.rotations import ANGLES
-from geobis.manifolds.base import COMPLEX_TYPES
+from geobis.manifolds.base import COMPLEX_TYPES, tolerance_of
 from geobis.manifolds.table import TableManifold
 from geobis.numerics.norms import dot, row_norms
 from geobis.numerics.refusals import refuse
@@ -46,6 +47,7 @@ class Sphere(TableManifold):
     embedded = True
     takes_zero_row = True
     takes_signs = True
+    convex_radius = math.pi / 2
 
     def project(self, matrices: Tensor) -> Tensor:
         norms = row_norms(matrices)
@@ -105,6 +107,12 @@ class Sphere(TableManifold):
         # Among other rows, zeros may be a table's padding.
         if points.numel():
             refuse(~points.any(), f"{name} is zero, and has no direction. Give a point.")
+        squares = dot(points, points)
+        refuse(
+            ((squares - 1).abs() > tolerance_of(dtype)) & points.any(-1, keepdim=True),
+            f"{name} is not on the sphere. Normalise it, or give its length as radius, and the "
+            "axis of its vectors as dim.",
+        )
 
     def check_path(self, x: Tensor, y: Tensor, dtype: torch.dtype) -> None:
         x, y = unit(x), unit(y)

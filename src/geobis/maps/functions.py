@@ -11,6 +11,7 @@ from geobis.kernels.widths import widen
 from geobis.manifolds import MANIFOLDS, build_manifold
 from geobis.manifolds.base import Manifold
 from geobis.maps.means import frechet_mean
+from geobis.maps.pieces import in_pieces
 from geobis.numerics.refusals import refuse
 
 
@@ -74,11 +75,11 @@ def _prepared(
         aligned = [each / radius for each in aligned]
     if dtype.is_complex and axes == 1:
         aligned = [torch.cat([each.real, each.imag], -1) for each in aligned]
-    for (name, tensor), points in zip(given.items(), aligned, strict=True):
+    for position, (name, tensor) in enumerate(given.items()):
         if name != "u":
-            space.check_points(
-                name, points, tensor.dtype if tensor.dtype in space.dtypes else dtype
-            )
+            rounded_to = tensor.dtype if tensor.dtype in space.dtypes else dtype
+            space.check_points(name, aligned[position], rounded_to)
+            aligned[position] = space.exact(aligned[position], rounded_to)
     return _Form(space, radius, dim, dtype, axes), aligned
 
 
@@ -137,7 +138,9 @@ def distance(
         tensor([1.0986, 2.9444])
     """
     form, pair = _prepared({"x": x, "y": y}, manifold, dim, curvature=curvature, radius=radius)
-    return (form.manifold.distance(*pair) * form.radius).to(form.dtype.to_real())
+    return (in_pieces(form.manifold.distance, pair[0], pair[1], form.axes) * form.radius).to(
+        form.dtype.to_real()
+    )
 
 
 def expmap(
@@ -208,8 +211,8 @@ def mean(
     """The Fréchet mean along the first axis: the point with the least sum of squared distances.
 
     It is differentiable, and any other axes are a batch. Points that are spread over more than half
-    of a sphere, or likewise rotations and subspaces, may have several local means. It finds the one
-    nearest to their plain average. The options are those of `distance`.
+    of a sphere, or likewise rotations and subspaces, may have several local means. It then searches
+    from a dozen starts, and returns the best that it finds. The options are those of `distance`.
 
     Args:
         points: One after another along the first axis.

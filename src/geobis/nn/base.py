@@ -16,6 +16,7 @@ from geobis.layout import is_sharded
 from geobis.nn.axes import Axis, Sizes, for_each_axis, paddings_of, whole
 from geobis.nn.certificate import ADVICE, Checked, correction, correction_on_device, spoilt_flag
 from geobis.nn.factors import build_kernel, factor_shapes, undo_delays_
+from geobis.nn.read_only import read_only
 from geobis.numerics.refusals import is_recording
 
 
@@ -106,8 +107,8 @@ class FactoredConvolution(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """The kernel, as the plain layer holds it. Writing to it does not change the layer."""
-        return self._built(certified=not self._is_being_trained())
+        """The kernel, as the plain layer holds it. It is built from the factors, and read-only."""
+        return read_only(self._built(certified=not self._is_being_trained()))
 
     def _is_being_trained(self) -> bool:
         """Whether this is a pass in training mode, on the layer's own factors, that is not kept."""

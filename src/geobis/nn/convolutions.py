@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from geobis.nn.axes import Sizes, for_each_axis
 from geobis.nn.base import FactoredConvolution
-from geobis.nn.exports import check_stride, hook
+from geobis.nn.exports import check_stride, hook, traced_check
 
 _PADS: dict[str, dict[int, Any]] = {
     "circular": {1: nn.CircularPad1d, 2: nn.CircularPad2d},
@@ -47,6 +47,7 @@ class _Convolution(FactoredConvolution):
     def forward(self, input: Tensor) -> Tensor:
         if circular := self.padding_mode == "circular":
             check_stride(list(input.shape), list(self.stride))
+            input = traced_check(input, self.stride)
         padding = None if circular else self._even_padding()
         if padding is None:
             input = _padded(input, self._paddings, self.padding_mode)

@@ -18,6 +18,15 @@ def check_stride(sizes: list[int], stride: list[int]) -> None:
             )
 
 
+def traced_check(image: Tensor, stride: Sequence[int]) -> Tensor:
+    """The image. A trace forgets `check_stride`, so it gets reshapes that fail alike."""
+    if not torch.jit.is_tracing():
+        return image
+    for axis, step in enumerate(stride, -len(stride)):
+        image = image.unflatten(axis, (-1, step)).flatten(axis - 1, axis)
+    return image
+
+
 def hook(layer: nn.Module, stride: Sequence[int], paddings: list[tuple[int, int]]) -> None:
     """Equip the layer that pads: a convolution of this stride, or the layer before one."""
     reach = [max(pair) for pair in paddings]
@@ -44,7 +53,7 @@ def _repeated(layer: Any, image: Any) -> Tensor:
 def _before(layer, inputs: tuple[Tensor]) -> tuple[Tensor]:  # type: ignore[no-untyped-def]
     check_stride(list(inputs[0].shape), layer.circle[0])
     if not torch.jit.is_scripting():
-        inputs = (_repeated(layer, inputs[0]),)
+        inputs = (_repeated(layer, traced_check(inputs[0], layer.circle[0])),)
     return inputs
 
 

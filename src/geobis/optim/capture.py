@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from geobis.optim.cache import StepCache
-from geobis.optim.guard import obeys_flag
+from geobis.optim.guard import MOST_SKIPS, obeys_flag
 from geobis.optim.inputs import StepInputs
 from geobis.optim.weights import States, Weight
 
@@ -21,6 +21,8 @@ class Replays:
         self.counts_on_device = False
         self._taken: Tensor | None = None
         self._counted = 0
+        #: The replays that were skipped since the last good one.
+        self._skipped: Tensor | None = None
         #: The parameters of the last ordinary step, and those of the graphs.
         self._warm: set[Tensor] = set()
         self._captured: set[Tensor] = set()
@@ -55,13 +57,20 @@ class Replays:
         if self._captured and self._taken is not None:
             self._taken += 1 if healthy is None else healthy
         if inputs.elapsed is not None:
+            assert self._skipped is not None
+            assert healthy is not None
+            self._skipped.add_(1).mul_(~healthy)
+            # The host never hears of a replay, so only the device can end a run that is dead.
+            message = f"geobis skipped {MOST_SKIPS} steps in a row: a gradient is NaN or infinite."
+            torch._assert_async(self._skipped < MOST_SKIPS, message)
             return
         self._warm = {weight.parameter for weight in weights}
         if self._captured and self._taken is not None:
             self._counted = int(self._taken)
         elif healthy is not None and (self._taken is None or self._taken.device != healthy.device):
-            # If it were made during a capture, each replay would zero it.
+            # If they were made during a capture, each replay would zero them.
             self._taken = healthy.new_zeros((), dtype=torch.float64)
+            self._skipped = healthy.new_zeros((), dtype=torch.int64)
 
     def settle(self, states: States) -> int:
         """Add the replays to the step counts that the host keeps, and say how many there were."""

@@ -1,4 +1,4 @@
-"""The step of Euclidean, or *free*, weights. The rule hands it to a function of `torch.optim`."""
+"""The step of Euclidean, or *free*, weights. SGD and Adam leave it to `torch.optim`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from geobis.kernels import HALF_TYPES, backend
 from geobis.kernels.matrices import Matrices, is_gapless, is_wrapper
-from geobis.layout import local_part
+from geobis.layout import is_sharded, local_part
 from geobis.optim.inputs import StepInputs
 from geobis.optim.masters import drop_master
 from geobis.optim.tensors import is_regular
@@ -24,7 +24,7 @@ class FreeBucket:
     Attributes:
         weights: The weights, or the masters of half-precision ones. Of a shard, this process's
             part.
-        gradients: Of the same type, and perhaps sparse.
+        gradients: Of the same type. They are dense, unless the rule `takes_sparse`.
         states: The weights' states. `state` and `step_counts` fill them.
     """
 
@@ -43,8 +43,12 @@ class FreeBucket:
         self.inputs = inputs
         self.lr = inputs.rate_of(self._members[0])
         self.states = [inputs.states[parameter] for parameter in self.parameters]
-        self._gather([inputs.gradients[parameter] for parameter in self.parameters])
-        inputs.rules[self._members[0].group].step_free(self)
+        rule = inputs.rules[self._members[0].group]
+        gradients = [inputs.gradients[parameter] for parameter in self.parameters]
+        if not (self._is_usual or rule.takes_sparse):
+            gradients = [each.to_dense() if each.is_sparse else each for each in gradients]
+        self._gather(gradients)
+        rule.step_free(self)
         self._scatter()
         self.is_first_step = False
         # The user may free these before the next step.
@@ -68,6 +72,17 @@ class FreeBucket:
                 state["step"] = torch.as_tensor(count, dtype=torch.float32, device=weight.device)
         return [state["step"] for state in self.states]
 
+    def own_rows(self, position: int, numbers: Tensor) -> Tensor:
+        """Of a number for each row of one weight: those for the rows that this process holds."""
+        whole: Any = self.wholes[position]
+        if not is_sharded(whole):
+            return numbers
+        from torch.distributed.tensor import Replicate, distribute_tensor
+
+        placements = [p if getattr(p, "dim", None) == 0 else Replicate() for p in whole.placements]
+        spread = distribute_tensor(numbers, whole.device_mesh, placements, src_data_rank=None)
+        return spread.to_local()
+
     def _gather(self, gradients: list[Tensor]) -> None:
         if self.is_first_step:
             for member, state in zip(self._members, self.states, strict=True):
@@ -76,7 +91,7 @@ class FreeBucket:
                     drop_master(member.parameter, state)
 
         #: As `weights`, but a sharded one is still a DTensor.
-        self.wholes = self._masters() if self._is_half else self.parameters
+        self.wholes = self._masters(gradients) if self._is_half else self.parameters
         self.weights = self.wholes
         self.gradients = gradients
         if not self._is_usual:
@@ -92,18 +107,24 @@ class FreeBucket:
 
     def _scatter(self) -> None:
         if not self._is_usual:
-            for parameter, whole in zip(self.parameters, self.wholes, strict=True):
-                if whole is not parameter:
+            stepped = zip(self.parameters, self.wholes, self.gradients, strict=True)
+            for parameter, whole, gradient in stepped:
+                if self._is_half and gradient.is_sparse:
+                    entries = tuple(gradient.indices())
+                    parameter[entries] = whole[entries].to(parameter.dtype)
+                elif whole is not parameter:
                     parameter.copy_(whole)
         elif self._is_half:
             torch._foreach_copy_(self.parameters, self.weights)
         torch.autograd.graph.increment_version(self.parameters)
 
-    def _masters(self) -> list[Tensor]:
+    def _masters(self, gradients: Sequence[Tensor]) -> list[Tensor]:
         """The masters, with whatever other code has written to their weights."""
         if not (self._is_usual and self._adopt_writes()):
-            for parameter, state in zip(self.parameters, self.states, strict=True):
-                state["master"] = _fitting_master(parameter, state)
+            for parameter, state, gradient in zip(
+                self.parameters, self.states, gradients, strict=True
+            ):
+                state["master"] = _fitting_master(parameter, state, gradient)
             if self._is_usual and self.inputs.rehearses:
                 self._adopt_writes()
         return [state["master"] for state in self.states]
@@ -165,10 +186,18 @@ def _lay_out(member: Weight, whole: Tensor, state: State, name: str) -> None:
         state[name] = torch.empty_like(whole).copy_(state[name])
 
 
-def _fitting_master(parameter: Tensor, state: State) -> Tensor:
+def _fitting_master(parameter: Tensor, state: State, gradient: Tensor) -> Tensor:
     """The master, with the weight's own entry wherever its entry does not round to that."""
     master = state.get("master", parameter).float()
     if master.stride() != parameter.stride() and is_gapless(parameter):
         master = torch.empty_like(parameter, dtype=master.dtype).copy_(master)
     # It is changed in place, since a CUDA graph may hold its address.
-    return master.copy_(torch.where(master.to(parameter.dtype) == parameter, master, parameter))
+    if not gradient.is_sparse:
+        return master.copy_(_fitting(master, parameter))
+    # A sparse step reads no other entries than its gradient's.
+    entries = tuple(gradient.indices())
+    return master.index_put_(entries, _fitting(master[entries], parameter[entries]))
+
+
+def _fitting(exact: Tensor, rounded: Tensor) -> Tensor:
+    return torch.where(exact.to(rounded.dtype) == rounded, exact, rounded)

@@ -60,6 +60,8 @@ def plan_new_group(group: Group, position: int, defaults: Group, signed: bool) -
         for key, value in optional_options(group).items():
             if value != defaults.get(key):
                 raise ValueError(f"{key} does not fit manifold='euclidean'. Leave it out.")
+    if group.get("whiten") and not signed:
+        raise ValueError("whiten is for Muon. Leave it out.")
     _plan(group, position, signed)
     for parameter, name in zip(group["params"], names_in(group, position), strict=True):
         warn_of_foreign_manifold(parameter, name, group)

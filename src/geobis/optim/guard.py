@@ -8,7 +8,7 @@ long since computed. Only then does it warn, and take back its step counts.
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,16 @@ from geobis.optim.weights import States, Weight
 
 # A larger entry could overflow float32 in the step's own sums.
 LARGEST_GRADIENT = 1e30
+# A run that skips this many steps in a row will not recover. A loss scaler needs far fewer.
+MOST_SKIPS = 50
+
+
+class Verdict(NamedTuple):
+    #: A bound on every entry of the gradients.
+    peak: float
+    #: The flag, if the host has not waited. Otherwise the names of the weights with bad gradients.
+    healthy: Tensor | None
+    culprits: list[str]
 
 
 class Guard:
@@ -40,25 +50,20 @@ class Guard:
         self._order: list[int] = []
         self._pending: Download | None = None
 
-    def inspect(
-        self, gradients: Sequence[Tensor], capturing: bool
-    ) -> tuple[float, Tensor | None] | None:
-        """A bound on their entries, and any `healthy` flag. None, with a warning, to skip."""
+    def inspect(self, gradients: Sequence[Tensor], capturing: bool) -> Verdict:
+        """Measure the gradients."""
         peaks = self._peaks(gradients)
         if self.defers:
             # The host never hears of a graph's replay.
             self._pending = None if capturing else Download(peaks)
-            return LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all()
+            return Verdict(LARGEST_GRADIENT, (peaks < LARGEST_GRADIENT).all(), [])
         listed = peaks.tolist()
-        if culprits := self._culprits(listed):
-            warn_of_skip(culprits)
-            return None
-        return max(listed), None
+        return Verdict(max(listed), None, self._culprits(listed))
 
-    def settle(self, states: States) -> list[str]:
-        """If the device skipped the last step, take back its step counts, and name the culprits."""
+    def settle(self, states: States) -> list[str] | None:
+        """The culprits of the device's last verdict, if that is unread. A skip is uncounted."""
         if self._pending is None:
-            return []
+            return None
         culprits = self._culprits(self._pending.read())
         self._pending = None
         for weight in self._weights if culprits else ():
@@ -105,14 +110,28 @@ class Guard:
         return [self._weights[position].name for position in bad]
 
 
-def warn_of_skip(names: list[str]) -> None:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    warnings.warn(
-        f"geobis skipped a step: the gradient of {', '.join(names[:8])}{more} is NaN, infinite or "
-        "about to overflow. Weights and optimizer state are unchanged.",
-        RuntimeWarning,
-        stacklevel=1,
-    )
+class Skips:
+    """Tells the user of skipped steps."""
+
+    def __init__(self) -> None:
+        self._in_a_row = 0
+
+    def note(self, culprits: list[str]) -> None:
+        """Warn if a step had any culprits, or raise if that goes on and on."""
+        self._in_a_row = self._in_a_row + 1 if culprits else 0
+        if not culprits:
+            return
+        more = f" and {len(culprits) - 8} more" if len(culprits) > 8 else ""
+        cause = (
+            f"the gradient of {', '.join(culprits[:8])}{more} is NaN, infinite or about to "
+            "overflow. Weights and optimizer state are unchanged."
+        )
+        if self._in_a_row >= MOST_SKIPS:
+            raise RuntimeError(
+                f"geobis skipped {self._in_a_row} steps in a row, so the run learns nothing: "
+                f"{cause} Find the cause with torch.autograd.detect_anomaly."
+            )
+        warnings.warn(f"geobis skipped a step: {cause}", RuntimeWarning, stacklevel=1)
 
 
 def obeys_flag(weight: Weight) -> bool:
@@ -124,6 +143,8 @@ def obeys_flag(weight: Weight) -> bool:
     if gradient.layout is not torch.strided or is_sharded(parameter):
         return False
     if not weight.plans:
+        if not (weight.rule and weight.rule.gates_free_step):
+            return False
         # Only PyTorch's fused steps take the flag. They need no gaps, and a gradient stored alike.
         alike = parameter.stride() == gradient.stride()
         return alike and is_gapless(parameter) and not is_wrapper(parameter)

@@ -14,7 +14,7 @@ from geobis.optim import annealing
 from geobis.optim.cache import StepCache
 from geobis.optim.capture import Replays
 from geobis.optim.groups import about, plan_new_group, replan, warn_of_saturation
-from geobis.optim.guard import warn_of_skip
+from geobis.optim.guard import Skips
 from geobis.optim.inputs import StepInputs
 from geobis.optim.options import (
     DEFAULTS,
@@ -64,6 +64,7 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         self._cache: StepCache | None = None
         self._writes = WriteWatch()
         self._replays = Replays()
+        self._skips = Skips()
         self._statistics: dict[str, float] = {}
 
     # Unlike `torch.compiler.disable`, this does not import the compiler along with geobis.
@@ -113,10 +114,13 @@ class ManifoldOptimizer(torch.optim.Optimizer):
         if isinstance(factor, Tensor) or factor != 1:
             rates = {index: rate * factor for index, rate in rates.items()}
 
-        verdict = cache.guard.inspect(list(gradients.values()), capturing)
-        if verdict is None:
+        if not capturing:
+            self._writes.audit(cache.weights)
+        peak, healthy, culprits = cache.guard.inspect(list(gradients.values()), capturing)
+        if healthy is None:
+            self._skips.note(culprits)
+        if culprits:
             return None
-        peak, healthy = verdict
         inputs = StepInputs(self.state, gradients, rules, rates, peak)
         if healthy is None:
             return inputs
@@ -146,10 +150,12 @@ class ManifoldOptimizer(torch.optim.Optimizer):
     def _settle(self) -> None:
         """Bring the step counts up to what the device has really done."""
         annealing.advance(self.param_groups, self._replays.settle(self.state))
-        if self._cache is not None and (culprits := self._cache.guard.settle(self.state)):
+        culprits = self._cache.guard.settle(self.state) if self._cache else None
+        if culprits:
             annealing.advance(self.param_groups, -1)
-            # This comes last, since the user may have made the warning an error.
-            warn_of_skip(culprits)
+        if culprits is not None:
+            # This comes last, since it may raise.
+            self._skips.note(culprits)
 
     def add_param_group(self, param_group: Group) -> None:
         """Add a group, or raise a `ValueError` that names the parameter and the fix."""

@@ -96,6 +96,8 @@ _UNSUPPORTED = ("amsgrad", "dampening")
 _OF_OTHER_MUONS = dict.fromkeys(("ns_steps", "ns_coefficients"), "its sign has no options") | {
     "adjust_lr_fn": "Muon's lr is a relative change, whatever the shape"
 }
+# Each is an option of some optimizer of geobis, and not of the others.
+_OF_RULES = ("momentum", "betas", "eps", "memory")
 # Other libraries choose a geometry by these.
 _FOREIGN = ("c", "k")
 
@@ -176,6 +178,8 @@ def check_group_keys(group: Mapping[str, object], known: Iterable[str], manifold
     for key, value in group.items():
         if key in _UNSUPPORTED and value:
             raise ValueError(f"{key} is an option of torch.optim that geobis lacks. Leave it out.")
+        if key in _OF_RULES and key not in known and value:
+            warnings.warn(f"This optimizer has no {key}, and ignores the group's.", stacklevel=1)
         if key in _OF_OTHER_MUONS:
             warnings.warn(
                 f"geobis ignores the group's key {key!r}: {_OF_OTHER_MUONS[key]}.", stacklevel=1

@@ -31,7 +31,13 @@ class Rule(ABC):
     normalised = False
     #: Whether its direction is `signed`.
     signed = False
-    #: The momentum's decay, and the weight with which it takes in a gradient.
+    #: Whether `step_free` writes nothing when `bucket.inputs.healthy` is false. If it does not say
+    #: so, the host waits for a GPU's verdict on the gradients, and never calls it with bad ones.
+    gates_free_step = False
+    #: Whether `step_free` takes sparse gradients, and changes only their rows. Else they are dense.
+    takes_sparse = False
+    #: The momentum's decay, and the weight with which it takes in a gradient. Set them if there
+    #: is a momentum: `budget="scheduled"` reads them.
     decay = 0.0
     intake = 1.0
 
@@ -39,9 +45,10 @@ class Rule(ABC):
         """Read and check the hyperparameters. A bad one is a `ValueError`."""
         weight_decay = group.get("weight_decay", 0.0)
         check_number("weight_decay", weight_decay)
+        #: `step_free` must apply this. It never touches a constrained weight.
         self.weight_decay = float(weight_decay)
         self.maximize = is_on(group, "maximize")
-        #: Multiply each weight of the gradient by this, to honour `maximize`.
+        #: Both steps must multiply the gradient by this, to honour `maximize`.
         self.sign = -1.0 if self.maximize else 1.0
         if group.get("gain") and type(self).advance_gain is Rule.advance_gain:
             raise ValueError("gain is not an option of this optimizer. Leave it out.")

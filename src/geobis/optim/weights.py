@@ -102,6 +102,7 @@ class Weight:
     options: Mapping[str, Any]
     #: What the group's rate is multiplied by for this weight.
     rate_share: float
+    rule: "type[Rule] | None"
     #: Its plans, and the constraint that they serve. A Euclidean weight has neither.
     plans: tuple[Plan, ...]
     _constraint: Constraint | None
@@ -137,7 +138,7 @@ class Weight:
             return None
         slot = self.slots[key]
         dtype = working_type(self.parameter.dtype)
-        return slot.dtype or (dtype if slot.shape is None else dtype.to_real())
+        return slot.dtype or (dtype.to_real() if slot.shape or slot.free_shape else dtype)
 
     def restored(self, key: str, value: Any) -> Any:
         """A copy of one saved value, on the parameter's device and in the right type."""
@@ -188,7 +189,7 @@ def weights_of(
                 descriptions[kind] = _described(parameter, stored, group, rule)
             position = len(weights)
             weights[parameter] = Weight(
-                parameter, name, position, index, group, share, *descriptions[kind]
+                parameter, name, position, index, group, share, rule, *descriptions[kind]
             )
     return weights
 

@@ -1,6 +1,6 @@
 """Noticing that other code has written to a constrained weight, and left it off its manifold."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -10,6 +10,9 @@ from torch import Tensor
 from geobis.kernels import HALF_TYPES
 from geobis.optim.groups import check_on_manifold
 from geobis.optim.weights import State, Weight
+
+# PyTorch does not record a write through `.data` or NumPy, so the weights are looked at this often.
+AUDIT_INTERVAL = 64
 
 
 class Change(Enum):
@@ -35,6 +38,9 @@ class WriteWatch:
     def __init__(self) -> None:
         self._stamps: dict[Tensor, Stamp] = {}
         self._unstepped: set[Tensor] = set()
+        self._steps = 0
+        #: The interval in which each weight was last looked at. One may rest for several.
+        self._audited: dict[Tensor, int] = {}
 
     def add(self, parameters: Iterable[Tensor]) -> None:
         """Watch new parameters. Models often initialise through `.data`, which leaves no trace."""
@@ -60,6 +66,17 @@ class WriteWatch:
         if not has_fitting_master(parameter, state):
             check_on_manifold(parameter, weight.name, weight.options)
         return Change.WRITTEN
+
+    def audit(self, weights: Sequence[Weight]) -> None:
+        """Count a step of these weights. Now and then, refuse one that is off its manifold."""
+        turn = self._steps // AUDIT_INTERVAL
+        for weight in weights:
+            parameter = weight.parameter
+            if weight.plans and self._audited.setdefault(parameter, turn) != turn:
+                if not weight.constraint.seems_to_hold(parameter, turn):
+                    check_on_manifold(parameter, weight.name, weight.options)
+                self._audited[parameter] = turn
+        self._steps += 1
 
 
 def _is_cast_up(seen: Stamp, now: Stamp) -> bool:

@@ -1,7 +1,7 @@
 """The `torch.optim` interface of L-BFGS."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -12,10 +12,16 @@ from torch.optim.optimizer import ParamsT
 
 from geobis.kernels.precision import full_precision
 from geobis.optim.groups import warn_of_foreign_manifold
-from geobis.optim.options import check_keywords_fit, is_on, plain
+from geobis.optim.options import Group, check_keywords_fit, is_on, plain
 from geobis.optim.weights import names_in
 from geobis.solvers.history import History, default_size
-from geobis.solvers.options import VIEW, check_group, check_preconditioned, check_settings
+from geobis.solvers.options import (
+    VIEW,
+    check_group,
+    check_preconditioned,
+    check_settings,
+    warn_of_unused_keys,
+)
 from geobis.solvers.position import Chart, Piece, Position, pieces_of, write
 from geobis.solvers.run import Result, Run
 from geobis.solvers.stored import FORMAT_VERSION, check_loaded, holder_of, migrate_, resized
@@ -30,7 +36,8 @@ class LBFGS(torch.optim.Optimizer):
     Args:
         params: Tensors, named tensors, or groups such as `param_groups` makes.
         max_iter: The most iterations in one `step`.
-        tolerance_grad: Stop once no coordinate of the Riemannian gradient is larger.
+        tolerance_grad: Stop once no coordinate of the Riemannian gradient is larger. If none has
+            ever reached 0.1, the tolerance shrinks in proportion, so the loss may have any scale.
         history_size: The pairs of vectors that it remembers, each twice the parameters' size. By
             default 20, and for more than a few thousand numbers as few as 5.
         max_eval: The most calls of the closure in one `step`.
@@ -49,7 +56,7 @@ class LBFGS(torch.optim.Optimizer):
         result: After a step, its final `loss` and largest `gradient` coordinate, its `iterations`
             and `evaluations`, and its `reason`. That is the name of the argument that ended it, or
             `"stalled"` if no lower loss could be found: at float32's rounding, or at a kink. After
-            a step that raised, it is None.
+            a step that raised, or in which every group had `lr=0`, it is None.
 
     Examples:
         >>> matrix, start = torch.diag(torch.arange(4.0)), torch.full((4,), 0.5)
@@ -108,6 +115,7 @@ class LBFGS(torch.optim.Optimizer):
         check_group(
             group, position := len(self.param_groups), (self.param_groups or [self.defaults])[0]
         )
+        warn_of_unused_keys(group)
         if self.preconditioner:
             check_preconditioned([group])
         for parameter, name in zip(group["params"], names_in(group, position), strict=True):
@@ -141,12 +149,16 @@ class LBFGS(torch.optim.Optimizer):
         settings = self.param_groups[0]
         if closure is None and settings["lr"] == 0:
             # Distributed checkpointing asks for a fresh state in this way.
-            pieces = self._pieces()
+            pieces = self._pieces(self.param_groups)
             self._history(Position(pieces, Chart(pieces), 0.0).gradient)
             return None
         if not callable(closure):
             raise ValueError("LBFGS needs a closure that computes the loss. Call step(closure).")
-        run = Run(closure, self._pieces(), settings, self.preconditioner)
+        if not any(group["lr"] for group in self.param_groups):
+            with torch.enable_grad():
+                return closure()
+        pieces = self._pieces([group if group["lr"] else None for group in self.param_groups])
+        run = Run(closure, pieces, settings, self.preconditioner)
         starts = {piece.parameter: piece.parameter.clone() for piece in run.here.pieces}
         history = self._history(run.here.gradient)
         start = run.result("stalled")
@@ -177,9 +189,12 @@ class LBFGS(torch.optim.Optimizer):
         bar.update()
         return self.callback and self.callback(result)
 
-    def _pieces(self) -> list[Piece]:
+    def _pieces(self, groups: Sequence[Group | None]) -> list[Piece]:
+        """Those of the groups that are given. The others are to rest."""
         pieces = []
-        for position, group in enumerate(self.param_groups):
+        for position, group in enumerate(groups):
+            if group is None:
+                continue
             check_group(group, position, group)
             moving = (each for each in group["params"] if each.requires_grad and each.numel())
             with full_precision():

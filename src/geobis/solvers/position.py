@@ -32,7 +32,7 @@ class Piece(NamedTuple):
 
     def coordinates(self) -> list[Tensor]:
         """Of the parameter's gradient: along the manifold, and along the gain if there is one."""
-        slope = self._gradient()
+        slope = self.gradient()
         if self.manifold is None:
             # A closure may reuse its gradient's memory.
             return [slope.clone()]
@@ -44,7 +44,8 @@ class Piece(NamedTuple):
         along = (slope * self.point.conj()).real.sum(axes, keepdim=True)
         return [self.manifold.coordinates(self.frame, slope), along / self._norms()]
 
-    def _gradient(self) -> Tensor:
+    def gradient(self) -> Tensor:
+        """Its part of the parameter's present gradient, which may be a view."""
         gradient = self.parameter.grad
         if gradient is None:
             return torch.zeros_like(self.point)
@@ -64,6 +65,12 @@ class Piece(NamedTuple):
         if self.manifold is None:
             return parts
         return [self.manifold.tangent(self.frame, parts[0]), *parts[1:]]
+
+    def towards(self, target: Tensor, share: float) -> "Piece":
+        """The piece at this share of the straight line to other points of a convex manifold."""
+        assert self.manifold is not None
+        point = self.point.lerp(target, share)
+        return self._replace(point=point, frame=self.manifold.frame(point))
 
     def descended(self, parts: list[Tensor], step_size: float) -> "Piece":
         """The piece along −step_size times the tangent with these coordinates."""
@@ -129,6 +136,12 @@ class Position:
         self.chart = chart
         self.loss = loss
         self.gradient = chart.flat([piece.coordinates() for piece in pieces])
+        #: By position, the Euclidean gradient at each point of a manifold that has a boundary.
+        self.bounded = {
+            position: piece.gradient() * piece.radii
+            for position, piece in enumerate(pieces)
+            if piece.manifold and piece.manifold.has_boundary
+        }
 
     @cached_property
     def peak(self) -> float:

@@ -7,10 +7,12 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from geobis.kernels.precision import full_precision, is_lowered
+from geobis.solvers.boundary import off_boundary
 from geobis.solvers.history import History
 from geobis.solvers.position import Chart, Piece, Position, write
 from geobis.solvers.replicas import Replicas
@@ -23,6 +25,10 @@ PATIENCE = 10
 # It has then converged, if these shares are left: of the loss to gain, and of the largest gradient.
 SETTLED_LOSS = 1e-12
 SETTLED_GRADIENT = 1e-4
+# `tolerance_grad` is meant for a loss whose gradient has been at least this large.
+USUAL_GRADIENT = 0.1
+# These reasons say that the run can get no further.
+ENDS = ("tolerance_grad", "tolerance_change", "stalled")
 
 
 class Result(NamedTuple):
@@ -83,18 +89,26 @@ class Run:
 
     def _spent(self) -> str | None:
         """The limit that allows no more evaluations."""
+        if self.iterations == self.settings["max_iter"]:
+            return "max_iter"
         if self.evaluations == self.settings["max_eval"]:
             return "max_eval"
         limit = self.settings["max_time"]
         late = limit is not None and self._replicas.mean(time.monotonic() - self._began) >= limit
         return "max_time" if late else None
 
-    def _attempt(self, direction: Tensor, size: float) -> Trial[Position] | None:
+    def _visit(self, pieces: list[Piece]) -> Position | None:
+        """Evaluate at these points, unless a limit forbids it."""
         if self._spent():
             return None
+        write(pieces)
+        return self._evaluate(pieces)[1]
+
+    def _attempt(self, direction: Tensor, size: float) -> Trial[Position] | None:
         with self._exactly():
-            write(pieces := self.here.descended(direction, size))
-        _, there = self._evaluate(pieces)
+            pieces = self.here.descended(direction, size)
+        if (there := self._visit(pieces)) is None:
+            return None
         # The gradient is tangent, so it sees only the part of the direction that still is.
         return Trial(size, there.loss, -float(there.gradient.dot(direction)), there)
 
@@ -115,7 +129,7 @@ class Run:
         if there is here:
             return False
         self.here = there
-        self.iterations = self.iterations + 1
+        self.iterations += 1
         self._gain = -size * start.slope
         with self._exactly():
             change = torch.sub(there.gradient, here.gradient, out=here.gradient)
@@ -125,41 +139,82 @@ class Run:
 
     def iterate(self, history: History, observer: Callable[[Result], Any] | None) -> str:
         """Go on until there is a reason to stop, and return that."""
-        settings = self.settings
+        # A start on a boundary would crawl for long before it counted as stuck.
+        reason = self._leave_boundary(history, observer) if not history.state["steepest"] else None
+        while reason in (None, "running"):
+            end = self._descend(history, observer)
+            reason = (self._leave_boundary(history, observer) if end in ENDS else None) or end
+        return str(reason)
+
+    def _leave_boundary(
+        self, history: History, observer: Callable[[Result], Any] | None
+    ) -> str | None:
+        """None if no point is stuck. Otherwise `"running"`, or the reason to stop."""
+        least = self._tolerance(history.state["steepest"])
+        rounding = self._rounding * abs(self.here.loss)
+        there = off_boundary(self.here, self._visit, least, rounding)
+        if there is self.here:
+            return None
+        if there is None:
+            return self._spent()
+        self.here = there
+        self.iterations += 1
+        history.clear()
+        return "callback" if self._is_stopped_by(observer) else "running"
+
+    def _descend(self, history: History, observer: Callable[[Result], Any] | None) -> str:
         state = history.state
         idle = 0
-        change = math.inf
-        least_loss = least_peak = math.inf
+        change = least_loss = least_peak = math.inf
         while True:
             loss, peak = self.here.loss, self.here.peak
             idle = 0 if loss < least_loss or peak < least_peak else idle + 1
             least_loss, least_peak = min(least_loss, loss), min(least_peak, peak)
             state["steepest"] = max(state["steepest"], peak)
-            if peak <= settings["tolerance_grad"]:
+            if peak <= self._tolerance(state["steepest"]):
                 return "tolerance_grad"
-            if change < settings["tolerance_change"]:
+            if change < self.settings["tolerance_change"]:
                 return "tolerance_change"
-            if reason := "max_iter" if self.iterations == settings["max_iter"] else self._spent():
+            if reason := self._spent():
                 return reason
             if idle > PATIENCE:
-                return "tolerance_change" if self._has_settled(state["steepest"]) else "stalled"
+                return self._verdict(state["steepest"])
             if self._advance(history):
                 change = abs(loss - self.here.loss)
-                if observer:
-                    write(self.here.pieces)
-                    if self._replicas.mean(bool(observer(self.result("running")))):
-                        return "callback"
+                if self._is_stopped_by(observer):
+                    return "callback"
             elif len(history) and not self._spent():
                 history.clear()
             else:
                 idle = PATIENCE
 
-    def _has_settled(self, steepest: float) -> bool:
-        """Whether a run that finds nothing lower has found a minimum to twelve digits."""
+    def _tolerance(self, scale: float) -> float:
+        """`tolerance_grad`, or less for a loss whose gradients have only ever been this small."""
+        return self.settings["tolerance_grad"] * min(1.0, scale / USUAL_GRADIENT)
+
+    def _is_stopped_by(self, observer: Callable[[Result], Any] | None) -> bool:
+        if observer is None:
+            return False
+        write(self.here.pieces)
+        answer = observer(self.result("running"))
+        # A callback that ends with `file.write(...)` returns a count, which is no request to stop.
+        is_flag = (
+            isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool
+        )
+        return bool(self._replicas.mean(is_flag and bool(answer)))
+
+    def _verdict(self, steepest: float) -> str:
+        """The reason with which a run ends that finds nothing lower."""
         slopes = (piece.parameter.grad for piece in self.here.pieces)
         sizes = [float(each.to_dense().abs().max()) for each in slopes if each is not None]
-        fall = self.here.peak / max(steepest, *sizes, 0)
-        scale = max(abs(self.here.loss), self._rounding * abs(self.start_loss))
+        steepest = max([steepest, *sizes])
+        loss = abs(self.here.loss)
+        # A run that starts at its optimum has seen no steep gradient, but knows the loss's scale.
+        if self.here.peak <= self._tolerance(max(steepest, loss)):
+            return "tolerance_grad"
+        fall = self.here.peak / steepest
+        scale = max(loss, self._rounding * abs(self.start_loss))
         # With no iteration to tell what is left to gain, the gradient must fall twice as far.
         gainless = self._gain <= SETTLED_LOSS * scale or fall <= SETTLED_GRADIENT**2
-        return self._rounding < SETTLED_LOSS and fall <= SETTLED_GRADIENT and gainless
+        settled = self._rounding < SETTLED_LOSS and fall <= SETTLED_GRADIENT and gainless
+        return "tolerance_change" if settled else "stalled"

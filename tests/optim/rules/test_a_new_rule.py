@@ -15,6 +15,7 @@ from geobis.optim.options import check_number
 from geobis.optim.rule import Rule
 from geobis.optim.rules.muon import MuonRule
 from geobis.optim.weights import Slot, each_size
+from tests.kernels.launches import as_on_a_gpu
 from tests.optim.stored.test_checkpoints import saved_and_loaded
 from tests.support import after, assert_identical, build, train
 
@@ -24,11 +25,9 @@ class AdaGradRule(Rule):
 
     slots: ClassVar = {
         "momentum": Slot(),
-        "squares": Slot(
-            each_size, 0.1, per_side=True, required=True, nonnegative=True, by_row=True
-        ),
+        "roots": Slot(each_size, 0.1, per_side=True, required=True, nonnegative=True, by_row=True),
     }
-    free_slots: ClassVar = {"sum": Slot(start=0.1, nonnegative=True)}
+    free_slots: ClassVar = {"free_roots": Slot(start=0.1, nonnegative=True)}
     normalised = True
 
     def __init__(self, group):
@@ -37,29 +36,31 @@ class AdaGradRule(Rule):
         self.decay = group["momentum"]
 
     def advance(self, bucket):
-        squares = bucket.numbers("squares").add_(bucket.gradient_sizes() ** 2)
+        # The root is kept, since the square of a large gradient would overflow.
+        roots = bucket.numbers("roots").hypot_(bucket.gradient_sizes())
         mix = Mix(momentum=self.decay, gradient=self.sign)
-        return bucket.direction(followed=mix, stored=mix, scales=squares.sqrt())
+        return bucket.direction(followed=mix, stored=mix, scales=roots)
 
     def step_free(self, bucket):
-        operands = bucket.weights, bucket.gradients, bucket.state("sum")
-        for weight, gradient, total in zip(*operands, strict=True):
-            total += gradient**2
-            weight -= bucket.lr * self.sign * gradient / total.sqrt()
+        operands = bucket.weights, bucket.gradients, bucket.state("free_roots")
+        for weight, gradient, roots in zip(*operands, strict=True):
+            roots.hypot_(gradient)
+            weight -= bucket.lr * (self.sign * gradient / roots + self.weight_decay * weight)
 
 
 class AdaGrad(ManifoldOptimizer):
     _rule = AdaGradRule
     _kind = "AdaGrad"
 
-    def __init__(self, params, lr, momentum=0.0, **options):
-        super().__init__(params, {"lr": lr, "momentum": momentum}, options)
+    def __init__(self, params, lr, momentum=0.0, weight_decay=0.0, maximize=False, **options):
+        defaults = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay}
+        super().__init__(params, defaults | {"maximize": maximize}, options)
 
 
 def test_it_steps_by_its_formula_and_forgets_rows():
     points = geobis.project_(torch.randn(2, 5, 3).double(), "sphere", (2, 5, 3))
     weights = [nn.Parameter(point.clone()) for point in points]
-    optimizer, squares = AdaGrad(weights, 0.1, manifold="sphere", retraction="qr"), 0.1
+    optimizer, squares = AdaGrad(weights, 0.1, manifold="sphere", retraction="qr"), 0.01
     for gradients in torch.randn(6, 2, 5, 3).double():
         weights[0].grad, weights[1].grad = gradients
         optimizer.step()
@@ -68,15 +69,24 @@ def test_it_steps_by_its_formula_and_forgets_rows():
         points = nn.functional.normalize(points - 0.1 * tangent / squares.sqrt(), dim=2)
     assert_close(torch.stack(weights), points)
     optimizer.reset(weights[1], [0])
-    squares[1, 0] = 0.1
-    assert_close(optimizer.state[weights[1]]["squares"], squares[1].T)
+    squares[1, 0] = 0.01
+    assert_close(optimizer.state[weights[1]]["roots"], squares[1].T.sqrt())
 
 
 def test_its_free_weights_step_as_pytorchs_do():
     start, gradients = torch.randn(4, 3), torch.randn(5, 4, 3)
     ours = after(start, gradients, AdaGrad, lr=0.1, manifold="euclidean")
-    theirs = after(start, gradients, torch.optim.Adagrad, lr=0.1, initial_accumulator_value=0.1)
+    theirs = after(start, gradients, torch.optim.Adagrad, lr=0.1, initial_accumulator_value=0.01)
     assert_close(ours, theirs)
+
+
+@pytest.mark.filterwarnings("ignore:geobis skipped")
+def test_it_need_not_know_of_a_gpus_flag_or_of_sparse_gradients(monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    start, gradient = torch.randn(2, 4, 3)
+    expected = after(start, [gradient], AdaGrad, lr=0.1, manifold="euclidean")
+    for gradients in ([gradient * torch.nan, gradient], [gradient.to_sparse()]):
+        assert_identical(after(start, gradients, AdaGrad, lr=0.1, manifold="euclidean"), expected)
 
 
 def test_an_option_that_it_has_no_formula_for_is_refused():
@@ -98,8 +108,8 @@ def test_it_saves_and_resumes_to_the_bit(options, dtype):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.pop("squares"), "lacks the squares of square.weight"),
-        (lambda state: state["squares"].neg_(), "squares of square.weight is negative"),
+        (lambda state: state.pop("roots"), "lacks the roots of square.weight"),
+        (lambda state: state["roots"].neg_(), "roots of square.weight is negative"),
         (lambda state: state.update(momentum=torch.ones(3)), "momentum has shape"),
     ],
 )

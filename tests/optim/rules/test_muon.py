@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import geobis
 from geobis.kernels.signs import matrix_sign
 from tests import oracle
+from tests.covering import in_turn
 from tests.optim.stored.test_checkpoints import saved_and_loaded
 from tests.support import (
     PATTERNS,
@@ -111,10 +112,10 @@ def test_a_gradient_of_zeros_moves_nothing(shape, view, options):
 
 
 @pytest.mark.usefixtures("each_backend")
-@pytest.mark.parametrize("shape", [(1, 12, 12), (2, 14, 6), (1, 6, 14)], ids=str)
-@pytest.mark.parametrize(
-    "options",
-    [
+@in_turn(
+    shape=[(1, 12, 12), (2, 14, 6), (1, 6, 14)],
+    options=2
+    * [
         {},
         {"cell_size": 4},
         {"manifold": "isospectral", "side": "both", "cell_size": 4},
@@ -123,7 +124,6 @@ def test_a_gradient_of_zeros_moves_nothing(shape, view, options):
         {"manifold": "fixed-norm", "cell_size": 3},
         {"dtype": torch.complex128, "cell_size": 4},
     ],
-    ids=str,
 )
 def test_a_normal_field_changes_no_run(shape, options):
     (start, plain), (_, shifted) = (

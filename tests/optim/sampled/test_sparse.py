@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import geobis
 
@@ -65,3 +66,42 @@ def test_in_float64_a_row_travels_past_where_float32_ends(manifold):
         optimizer.step()
     distance = weight[0, 1].asinh() if manifold == "lorentz" else 2 * weight[0, 1].atanh()
     assert distance.item() == pytest.approx(22, abs=1e-4)
+
+
+class LargestResult(TorchDispatchMode):
+    """The most entries that an operation has written, other than by scattering some rows."""
+
+    entries = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **(keywords or {}))
+        scatters = operation.__name__.startswith(("index_copy_", "index_put_", "index_fill_"))
+        adds_rows = any(getattr(each, "is_sparse", False) for each in arguments)
+        if not (operation.is_view or scatters or adds_rows):
+            written = arguments[0] if operation.__name__.startswith("_foreach") else [result]
+            sizes = [
+                each.numel()
+                for each in written
+                if torch.is_tensor(each) and each.is_cpu and not each.is_sparse
+            ]
+            self.entries = max([self.entries, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("manifold", "optimizer"), [("sphere", geobis.Adam), ("euclidean", geobis.SGD)]
+)
+def test_a_step_and_a_reset_touch_only_their_rows(manifold, optimizer, dtype):
+    start = geobis.project_(torch.randn(1000, 4), manifold).to(dtype)
+    tables = [nn.Embedding.from_pretrained(start.clone(), False, sparse=s) for s in (True, False)]
+    for embedding in tables:
+        stepper = optimizer(embedding.parameters(), lr=0.01, manifold=manifold)
+        step(embedding, stepper, [3, 5])
+        with LargestResult() as largest:
+            stepper.reset(embedding.weight, [5])
+            step(embedding, stepper, [3, 5])
+        # A number for each row is cheap.
+        assert (largest.entries <= 1000) == embedding.sparse
+    assert_close(*(embedding.weight for embedding in tables))
+    assert not tables[0].weight.equal(start)

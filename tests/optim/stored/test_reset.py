@@ -111,3 +111,25 @@ def test_bad_rows_and_strange_parameters_are_refused_with_nothing_changed(rows):
     with pytest.raises(ValueError, match="not one of this optimizer's"):
         optimizer.reset(weight.data)
     assert_identical(optimizer.state_dict(), before)
+
+
+@pytest.mark.parametrize("optimizer", [geobis.Adam, geobis.Muon])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((9, 4), torch.float64), ((9,), torch.float32), ((9, 2, 3), torch.cdouble)]
+)
+def test_reset_rows_of_a_free_weight_step_as_under_a_new_adamw(optimizer, shape, dtype):
+    start, gradients = torch.randn(shape, dtype=dtype), torch.randn(60, *shape, dtype=dtype)
+    options = {"lr": 0.01, "weight_decay": 0.1}
+    weight = nn.Parameter(start.clone())
+    stepper = optimizer([{"params": [weight], "manifold": "euclidean", **options}])
+    advance(weight, stepper, gradients[:40])
+    expected = after(start, gradients, torch.optim.AdamW, **options)
+    rows = [1, 7]
+    expected[rows] = after(
+        weight.detach()[rows], gradients[40:, rows], torch.optim.AdamW, **options
+    )
+    stepper.reset(weight, rows)
+    advance(weight, stepper, gradients[40:50])
+    stepper.load_state_dict(saved_and_loaded(stepper.state_dict()))
+    advance(weight, stepper, gradients[50:])
+    assert_close(weight.detach(), expected, atol=1e-6, rtol=0)

@@ -41,7 +41,7 @@ probe_generators = partition.probe_generators
 
 
 def random_bits(key: int, count: int, like: Tensor) -> Tensor:
-    sampling.random_bits(np.array([key]), bits := np.empty((1, count), np.int64))
+    sampling.random_bits(np.array([key], np.int64), bits := np.empty((1, count), np.int64))
     return torch.from_numpy(bits[0])
 
 
@@ -50,7 +50,9 @@ def random_orders(
 ) -> Tensor:
     if turn is not None:
         return reference.random_orders(keys, count, rows, like, turn)
-    sampling.random_bits(np.array(keys), bits := np.empty((len(keys), count * rows), np.int64))
+    sampling.random_bits(
+        np.array(keys, np.int64), bits := np.empty((len(keys), count * rows), np.int64)
+    )
     return torch.from_numpy(bits.reshape(-1, rows).argsort())
 
 

@@ -7,7 +7,7 @@ on the host or on the device, and a flag is never absent.
 
 import inspect
 from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor
 
 from geobis.kernels.matrices import ALIGNMENT, Matrices
 from geobis.kernels.operands import Direction
-from geobis.kernels.transfers import is_capturing, upload
+from geobis.kernels.transfers import current_stream, is_capturing, lasting, upload
 
 
 def kernel(*specialised: str) -> Callable[[Any], Any]:
@@ -31,15 +31,16 @@ def kernel(*specialised: str) -> Callable[[Any], Any]:
     return jit
 
 
-# A CUDA graph keeps these addresses, so nothing is evicted.
-@cache
+@lasting
 def constant(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Some numbers on a device. Only read them."""
     return torch.tensor(values, dtype=dtype, device=device)
 
 
 # The allocator hands out the same addresses step after step, so gradients are mostly found too.
-_remembered = lru_cache(maxsize=4096)(upload)
+@lru_cache(maxsize=4096)
+def _remembered(numbers: tuple[int, ...], device: torch.device, stream: object) -> Tensor:
+    return upload(numbers, device)
 
 
 def stack_of(matrices: Matrices) -> tuple[Tensor, Tensor, Any]:
@@ -50,7 +51,10 @@ def stack_of(matrices: Matrices) -> tuple[Tensor, Tensor, Any]:
         table = constant((2**62, 0), torch.int64, anchor.device)
     else:
         numbers = matrices.count // len(parts), *(part.data_ptr() - start for part in parts)
-        table = (upload if is_capturing() else _remembered)(numbers, anchor.device)
+        if is_capturing():
+            table = upload(numbers, anchor.device)
+        else:
+            table = _remembered(numbers, anchor.device, current_stream(anchor.device))
     return anchor, table, tl.constexpr(start % ALIGNMENT == 0)
 
 

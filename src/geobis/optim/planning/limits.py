@@ -9,13 +9,14 @@ LARGEST_MULTIPLE = 16
 PAIR_ENTRIES = 16
 
 
-def _room(layout: Layout) -> int:
+def room_for(layout: Layout) -> int:
+    """The most entries that an array may have in the step of one of these matrices."""
     return max(SMALL_ARRAY, LARGEST_MULTIPLE * layout.rows * layout.columns)
 
 
 def most_pairs(layout: Layout) -> int:
     """The most Givens blocks that may be drawn for one matrix."""
-    return _room(layout) // PAIR_ENTRIES
+    return room_for(layout) // PAIR_ENTRIES
 
 
 def check_pairs(layout: Layout, drawn: int) -> None:
@@ -30,7 +31,7 @@ def check_pairs(layout: Layout, drawn: int) -> None:
 def check_arrays(layout: Layout, partners: int, cause: str) -> None:
     """Refuse an array with this many entries for each rotated row, if it would dwarf the matrix."""
     rows = layout.oriented[1]
-    if rows * partners > _room(layout):
+    if rows * partners > room_for(layout):
         raise ValueError(
             f"{cause} takes {rows}×{partners} arrays for a {layout.rows}×{layout.columns} matrix. "
             f"The limit is 8192² entries, or {LARGEST_MULTIPLE} times the matrix's. Use "

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 
-from geobis.kernels.operands import Direction, Mix
+from geobis.kernels.operands import Direction, Mix, gated
 from geobis.numerics.norms import matrix_sizes
 from geobis.optim.free import FreeBucket
 from geobis.optim.optimizer import ManifoldOptimizer
@@ -59,8 +59,10 @@ class AdamRule(Rule):
     free_slots: ClassVar = {
         "exp_avg": Slot(required=True),
         "exp_avg_sq": Slot(required=True, nonnegative=True),
+        "reset_step": Slot(free_shape=lambda shape: shape[:1], nonnegative=True),
     }
     normalised = True
+    gates_free_step = True
 
     def __init__(self, group: Mapping[str, Any]) -> None:
         super().__init__(group)
@@ -174,7 +176,7 @@ class AdamRule(Rule):
         squares = bucket.state("exp_avg_sq")
         adam(
             bucket.weights,
-            bucket.gradients if bucket.fused else [each.to_dense() for each in bucket.gradients],
+            bucket.gradients,
             means,
             squares,
             [],
@@ -196,6 +198,27 @@ class AdamRule(Rule):
             # An overflowed mean square would stay infinite, and freeze its entry for ever.
             real = [torch.view_as_real(each) if each.is_complex() else each for each in squares]
             torch._foreach_clamp_max_(real, torch.finfo(first.dtype).max)
+        for position, state in enumerate(bucket.states):
+            if "reset_step" in state:
+                self._correct_young_rows(bucket, position, means[position], squares[position])
+
+    def _correct_young_rows(
+        self, bucket: FreeBucket, position: int, mean: Tensor, square: Tensor
+    ) -> None:
+        """PyTorch took the moments of rows that were reset for old ones. Redo those rows' step."""
+        state = bucket.states[position]
+        weight = bucket.weights[position]
+        resets = bucket.own_rows(position, state["reset_step"])
+        if weight.is_complex():
+            weight, mean, square = map(torch.view_as_real, (weight, mean, square))
+
+        def step_at(resets: Tensor) -> Tensor:
+            ages = (state["step"] - resets).view(-1, *[1] * (weight.ndim - 1))
+            rms = square.sqrt() * (1 - self.second_decay**ages).rsqrt()
+            return mean / ((1 - self.decay**ages) * (rms + self.free_eps(weight.dtype)))
+
+        excess = bucket.lr * (step_at(0 * resets) - step_at(resets))
+        weight += gated(bucket.inputs.healthy, excess, 0.0)
 
 
 class Adam(ManifoldOptimizer):

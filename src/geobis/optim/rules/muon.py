@@ -32,6 +32,7 @@ class MuonRule(SGDRule):
         # Where an optimizer has betas, OneCycleLR and CyclicLR take the first for its momentum.
         is_cycled = "max_momentum" in group
         super().__init__({**group, "momentum": self.adam.decay} if is_cycled else group)
+        self.takes_sparse = False
         self.whitens = is_on(group, "whiten")
         self.seed = group["seed"]
 
@@ -55,9 +56,9 @@ class MuonRule(SGDRule):
         return bucket.lr * self.adam.relative_gain_step(bucket)
 
     def step_free(self, bucket: FreeBucket) -> None:
-        needed = HEAD_SLOTS if self.whitens else self.free_slots
+        needed = HEAD_SLOTS.keys() if self.whitens else {"exp_avg", "exp_avg_sq"}
         for state in bucket.states if bucket.is_first_step else ():
-            if not state.keys() >= needed.keys():
+            if not state.keys() >= needed:
                 # Whatever it has is of the other step, and its count would not fit new moments.
                 for key in ("step", *HEAD_SLOTS, *self.free_slots):
                     state.pop(key, None)

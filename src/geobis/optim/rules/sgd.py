@@ -21,12 +21,14 @@ from geobis.optim.weights import Slot, each_point
 class SGDRule(Rule):
     slots: ClassVar = {"momentum": Slot(), "gain_momentum": Slot(each_point, by_row=True)}
     free_slots: ClassVar = {"momentum_buffer": Slot()}
+    gates_free_step = True
 
     def __init__(self, group: Mapping[str, Any]) -> None:
         super().__init__(group)
         check_number("momentum", group["momentum"], below=1)
         self.decay = float(group["momentum"])
         self.nesterov = is_on(group, "nesterov")
+        self.takes_sparse = not (self.decay or self.weight_decay)
         self.stored = Mix(self.decay, self.sign) if self.decay else None
         if self.stored is None:
             self.followed = Mix(0.0, self.sign) if self.maximize else JUST_GRADIENT
@@ -56,7 +58,7 @@ class SGDRule(Rule):
         )
         # PyTorch adds a sparse tensor in the wrong place if the other has a storage offset.
         gradients = [
-            gradient.to_dense() if self.decay or weight.storage_offset() else gradient
+            gradient.to_dense() if weight.storage_offset() else gradient
             for weight, gradient in zip(weights, bucket.gradients, strict=True)
         ]
         if self.weight_decay:

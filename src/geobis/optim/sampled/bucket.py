@@ -31,8 +31,9 @@ class Bucket:
         lr: The learning rate. `moves` says whether it is above zero.
         step: The number of this step, from 1. `steps` is the same, except on a GPU, where weights
             that have missed steps share a bucket: there it may have a number for each matrix.
-        ages: How many steps the moments have seen, which differs from `steps` after a reset of
-            some rows. It broadcasts against `gradient_sizes`.
+        ages: How many steps the moments have seen, for a correction of their bias. It broadcasts
+            against `gradient_sizes`. It knows of a reset of some rows if the rule is `normalised`
+            and declares `"reset_step": Slot(each_point)`. Otherwise it is `steps`.
 
     Inside a CUDA graph, all these numbers are tensors on the device.
     """

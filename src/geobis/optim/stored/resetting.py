@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from geobis.layout import Layout
+from geobis.layout import Layout, is_sharded
 from geobis.optim.weights import State, Weight
 
 
@@ -21,6 +21,8 @@ def forget(weight: Weight, state: State) -> None:
             # The weight was resized, and a step makes the state anew.
             state.clear()
             return
+        elif key == "reset_step" and not weight.plans:
+            del state[key]
         elif key in weight.slots and key != "master":
             weight.slots[key].fill_(value)
         elif str(key).startswith("schedule"):
@@ -28,48 +30,69 @@ def forget(weight: Weight, state: State) -> None:
 
 
 def forget_rows(weight: Weight, state: State, rows: Any, names: Iterable[str]) -> None:
-    """Zero the moments of these rows. Those of a table then start as a fresh optimizer's would.
+    """Zero the moments of these rows, in time that follows their number.
 
-    `names` are those of the rule's slots.
+    `names` are those of the rule's slots. The rows of a table or of a free weight then start as a
+    fresh optimizer's would.
     """
+    parameter = weight.parameter
     is_table = bool(weight.plans) and weight.constraint.manifold.rowwise
-    counts_columns = is_table and weight.plans[0].layout.transposed
-    chosen = _mask(weight, rows, weight.parameter.ndim - 1 if counts_columns else 0)
+    axis = parameter.ndim - 1 if is_table and weight.plans[0].layout.transposed else 0
+    indices = _indices(weight, rows, axis)
     held = {key: slot for key, slot in weight.slots.items() if key in state and key != "master"}
-
-    flat = Layout(1, 1, weight.parameter.numel())
     for key, slot in held.items():
         if slot.shape is None and slot.free_shape is None:
-            marked = flat.read(state[key]).masked_fill(chosen.reshape(flat[:3]), slot.start)
-            flat.write(state[key], marked)
+            _fill_(state[key], axis, indices, slot.start)
+    if not state.get("step"):
+        return
 
-    for plan in weight.plans if is_table and state.get("step") else ():
-        points = plan.layout.read(chosen.to(torch.float32)).all(2)
+    # Young moments are corrected for their bias, and so their age must be known.
+    has_ages = "reset_step" in weight.slots
+    if has_ages and not weight.plans:
+        dtype = weight.type_of("reset_step")
+        never = torch.zeros(len(parameter), dtype=dtype, device=parameter.device)
+        state.setdefault("reset_step", never).index_fill_(0, indices, float(state["step"]))
+    for plan in weight.plans if is_table else ():
+        points = _points(plan.layout, parameter, axis, indices)
         keys = [key for key in map(plan.key, names) if key in held and held[key].by_row]
         for key in keys:
-            state[key].masked_fill_(points, held[key].start)
-        if keys and "reset_step" in weight.slots:
-            # Young moments are corrected for their bias, and so their age must be known.
-            weight.state_tensor(state, plan, "reset_step").masked_fill_(points, state["step"])
+            state[key][points] = held[key].start
+        if keys and has_ages:
+            weight.state_tensor(state, plan, "reset_step")[points] = state["step"]
 
 
-def _mask(weight: Weight, rows: Any, axis: int) -> Tensor:
-    """Flags of the parameter's shape, which mark these slices along an axis."""
+def _fill_(tensor: Tensor, axis: int, indices: Tensor, value: float) -> None:
+    if not is_sharded(tensor):
+        tensor.index_fill_(axis, indices, value)
+        return
+    flat = Layout(1, 1, tensor.numel())
+    whole = flat.read(tensor)
+    whole.view(tensor.shape).index_fill_(axis, indices, value)
+    flat.write(tensor, whole)
+
+
+def _points(layout: Layout, parameter: Tensor, axis: int, indices: Tensor) -> Any:
+    """An index into a (count, rows) array, of the points that lie wholly in these slices."""
+    if parameter.shape == (layout.rows, layout.columns):
+        return 0, indices
+    marks = torch.zeros(parameter.shape, device=parameter.device).index_fill_(axis, indices, 1)
+    return layout.read(marks).all(2)
+
+
+def _indices(weight: Weight, rows: Any, axis: int) -> Tensor:
+    """The user's rows, as indices from 0 on the weight's device."""
     parameter = weight.parameter
     length = parameter.shape[axis] if parameter.ndim else 0
-    marks = torch.zeros(length, dtype=torch.bool, device=parameter.device)
     try:
-        marks[rows if isinstance(rows, slice) else _indices(rows, length).to(marks.device)] = True
-        marks = marks.view([-1 if at == axis else 1 for at in range(parameter.ndim)])
+        if not parameter.ndim:
+            raise IndexError("it is a scalar")
+        if not isinstance(rows, slice):
+            rows = torch.as_tensor(rows, device="cpu")
+            rows = rows if rows.numel() else rows.long()
+        # They are checked on the host, since a GPU would not survive an index out of range.
+        return torch.arange(length, device="cpu")[rows].flatten().to(parameter.device)
     except (IndexError, TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"{weight.name}: rows must be indices below {length}, a slice, or a mask of that "
             f"length ({error})."
         ) from None
-    return marks.expand(parameter.shape)
-
-
-def _indices(rows: Any, length: int) -> Tensor:
-    # They are checked on the host, since a GPU would not survive an index out of range.
-    given = torch.as_tensor(rows, device="cpu")
-    return torch.arange(length, device="cpu")[given if given.numel() else given.long()]

@@ -42,7 +42,6 @@ def step_heads(bucket: FreeBucket, rule: Any) -> None:
 
     for whole, gradient, state in zip(bucket.wholes, bucket.gradients, bucket.states, strict=True):
         step = partial(_step_rows, bucket, rule, state)
-        gradient = gradient.to_dense()
         momentum = state["exp_avg"]
         if not is_sharded(whole):
             step(whole, gradient, momentum)

@@ -1,12 +1,11 @@
 """Cutting matrices into tiles, drawing their cells, and packing two whiteners into one array."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
 from geobis.designs.stream import Stream
 from geobis.kernels import backend
+from geobis.kernels.transfers import lasting
 from geobis.kernels.transposing import transposed
 
 
@@ -61,8 +60,7 @@ def start_packed_(stored: Tensor) -> Tensor:
     return stored
 
 
-# A CUDA graph keeps these addresses, so nothing is evicted.
-@cache
+@lasting
 def _triangles(side: int, device: torch.device) -> Tensor:
     lower = torch.ones(side, side, dtype=torch.bool, device=device).tril()
     return torch.stack([lower, lower.T])[:, None]

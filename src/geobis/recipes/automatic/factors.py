@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from geobis.recipes.adapters import adapters_of
+from geobis.recipes.lora.adapters import adapters_of
 from geobis.recipes.patterns import Names
 
 # The input factor starts at random, so it has further to go than the weight has.

@@ -2,24 +2,19 @@
 
 import math
 import warnings
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from geobis.constraints.constraint import locate
-from geobis.kernels.precision import full_precision
 from geobis.optim.groups import about
 from geobis.optim.options import check_integer, check_number
-from geobis.recipes.adapters import (
-    Adapter,
+from geobis.recipes.lora.adapters import (
     adapters_of,
-    layout_of,
     plain_ones,
-    pretrained_norm,
     read,
 )
+from geobis.recipes.lora.form import new_radius, orthonormalise
+from geobis.recipes.lora.upkeep import Upkeep
 from geobis.recipes.muon import Muon
 from geobis.recipes.patterns import names_of
 
@@ -31,8 +26,6 @@ TURN = 10
 # Decay takes this, over the number of steps, off the update at each step of the full rate.
 FADE = 3
 MOMENTUM = 0.8
-# An A whose length is this near to ours was trained here, even if W was since rounded anew.
-RESUMED = 0.05
 
 
 def default_rate(steps: int) -> float:
@@ -52,6 +45,7 @@ def lora_optimizer(
     LoRA adds B·A to a weight W. This makes the rows of each A orthogonal and equally long, at a
     length taken from W, and leaves the model's outputs as they were. A is then only rotated, and B
     takes AdamW. The adapter is saved, loaded and merged as any other. Let the rate fall to zero.
+    An A that you draw anew in the run, as ReLoRA does, is given that form again at the next step.
     W may be quantised. An adapter that computes something else takes AdamW, with a warning.
 
     Args:
@@ -90,7 +84,7 @@ def lora_optimizer(
     radii = []
     for adapter in adapters:
         with about(names[adapter.down][0]):
-            radii.append(_radius(adapter))
+            radii.append(new_radius(adapter))
     if others := {each.down for each in found} - {each.down for each in adapters}:
         warnings.warn(
             f"geobis: {min(names[down][0] for down in others)} and {len(others) - 1} other "
@@ -105,7 +99,7 @@ def lora_optimizer(
         weight_decay = FADE / (lr * max(steps, TUNED_STEPS)) if fades else 0.0
     for adapter, radius in zip(adapters, radii, strict=True):
         if radius is not None:
-            _orthonormalise(adapter, radius)
+            orthonormalise(adapter, radius)
 
     def group(parameters: list[Tensor], **options: Any) -> dict[str, Any]:
         return {"params": parameters, "names": [names[p][0] for p in parameters], **options}
@@ -127,58 +121,8 @@ def lora_optimizer(
     optimizer = Muon(
         groups, TURN * lr, MOMENTUM, euclidean_lr=euclidean_lr, betas=(MOMENTUM, 0.999)
     )
-    optimizer.register_step_post_hook(partial(_warn_if_idle, len(groups) - bool(rest and ups)))
+    upkeep = Upkeep(model, adapters, optimizer, len(groups) - bool(rest and ups))
+    optimizer.register_step_pre_hook(upkeep.before_step)
+    optimizer.register_load_state_dict_post_hook(upkeep.after_loading)
+    optimizer.register_step_post_hook(upkeep.after_step)
     return optimizer
-
-
-def _warn_if_idle(count: int, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    # PEFT and FSDP2 replace parameters without a word, and the run then looks as if it trained.
-    if all(p.grad is None for group in optimizer.param_groups[:count] for p in group["params"]):
-        warnings.warn(
-            "geobis: no adapter has a gradient, so this step trained nothing of them. "
-            "Build the optimizer after sharding, and after loading or switching adapters. On the "
-            "Trainer, a resume replaces half-precision adapters: leave them in float32.",
-            RuntimeWarning,
-            stacklevel=3,
-        )
-
-
-@torch.no_grad()
-def _radius(adapter: Adapter) -> float | None:
-    """The length of A's rows at which a change of 1 in each entry of B is as large as W.
-
-    None if the adapter has been trained in this form, so that a resumed run is left untouched.
-    """
-    down = adapter.down
-    up = adapter.up
-    scaling = adapter.scaling
-    options = {"manifold": "orthogonal", "shape": (len(down), -1), "radius": "start"}
-    constraint = locate(down, options)
-    size = pretrained_norm(adapter)
-    inputs, outputs = read(down), read(up)
-    if not (inputs.isfinite().all() and outputs.isfinite().all() and 0 < size < math.inf):
-        raise ValueError(
-            "its layer holds a NaN or an infinity, or a pretrained weight of zeros. Leave that "
-            "layer out of target_modules."
-        )
-    if not inputs.any():
-        raise ValueError("it is all zeros, and has no direction. Use init_lora_weights=True.")
-    if not scaling > 0:
-        raise ValueError(f"its layer scales it by {scaling}. Give lora_alpha a positive value.")
-    radius = size / math.sqrt(up.numel()) / scaling
-    # Other starts have orthogonal rows too, but of another length.
-    length = float(inputs.norm()) / math.sqrt(min(inputs.shape[1:]))
-    resumed = outputs.any() and abs(length / radius - 1) < RESUMED and constraint.holds(down)
-    return None if resumed else radius
-
-
-@torch.no_grad()
-def _orthonormalise(adapter: Adapter, radius: float) -> None:
-    """Write A as P·Q with Q orthonormal, and move P into B, which keeps the product."""
-    down, up = adapter.down, adapter.up
-    inputs, outputs = read(down), read(up)
-    with full_precision():
-        left, values, right = torch.linalg.svd(inputs.cpu().double(), full_matrices=False)
-        moved = outputs @ (left * values[:, None] @ left.mT / radius).to(outputs)
-    layout_of(up).write(up, moved)
-    layout_of(down).write(down, (left @ right * radius).to(inputs))

@@ -1,0 +1,1 @@
+"""`lora_optimizer`, and what it needs to know of PEFT's adapters."""
