@@ -20,7 +20,7 @@ types: .venv/dev.installed
 
 # This compiles the usual kernels once, so that the tests' processes do not each compile them.
 kernels: .venv/dev.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -c "import geobis; raise SystemExit(not geobis.self_test('cpu'))"
+	OMP_NUM_THREADS=1 $(BIN)/python -c "from tests.support import compile_kernels; compile_kernels()"
 
 compiles: .venv/dev.installed
 	GEOBIS_EVERY_GPU=1 $(BIN)/pytest --quiet --numprocesses 2 tests/kernels/test_gpu_compiles.py

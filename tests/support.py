@@ -180,3 +180,9 @@ def run_with_normal_field(
         weight.grad = (gradient + size * normal_vector(point, manifold, side)).to(device)
         stepper.step()
     return start, weight.detach().cpu()
+
+
+def compile_kernels():
+    """Take the steps that most tests take, which leaves their kernels in Numba's cache."""
+    for dtype in (torch.float32, torch.float64):
+        train(*build(dtype=dtype), range(1))

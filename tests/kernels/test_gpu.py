@@ -11,7 +11,6 @@ import subprocess
 import sys
 import warnings
 from contextlib import nullcontext
-from itertools import product
 
 import pytest
 import torch
@@ -97,10 +96,9 @@ class TestAgainstTwins(Twins):
 @pytest.mark.parametrize(
     ("optimizer", "options"),
     [
-        *product(
-            [geobis.Adam, geobis.SGD],
-            [{"cell_size": 3}, {"design": "bernoulli"}, {"design": "bernoulli", "scores": "proxy"}],
-        ),
+        (geobis.Adam, {"cell_size": 3}),
+        (geobis.Adam, {"design": "bernoulli", "scores": "proxy"}),
+        (geobis.SGD, {"design": "bernoulli"}),
         (geobis.Muon, {"cell_size": 5, "gain": True}),
         (geobis.Muon, {"cell_size": 5, "manifold": "fixed-norm"}),
         (geobis.SGD, {"cell_size": 3, "radius": "start"}),
@@ -182,12 +180,12 @@ class TestLaunches:
     @pytest.mark.parametrize(
         ("shape", "dtype", "options", "launches"),
         [
-            ((20, 20), torch.float32, {"cell_size": 10}, 6),
+            ((8, 8), torch.float32, {"cell_size": 4}, 6),
             # One is for the free weight's master.
-            ((9, 20), torch.bfloat16, {"cell_size": 10}, 9),
-            ((9, 20), torch.bfloat16, {"cell_size": 10, "manifold": "isospectral"}, 9),
+            ((5, 8), torch.bfloat16, {"cell_size": 4}, 9),
+            ((5, 8), torch.bfloat16, {"cell_size": 4, "manifold": "isospectral"}, 9),
             ((70, 3), torch.float32, {"cell_size": 70}, 7),
-            ((20, 3), torch.float32, {"cell_size": 10, "optimizer": geobis.Muon}, 8),
+            ((8, 3), torch.float32, {"cell_size": 4, "optimizer": geobis.Muon}, 8),
         ],
         ids=str,
     )

@@ -1,9 +1,11 @@
 """The Triton kernels compile, and fit each card's shared memory.
 
-`make test` takes the card with the least and one that has TF32, and `make compiles` all of them.
+`make test` takes the card with the least for the extremes, and one that has TF32 for each kernel's
+usual variant. `make compiles` takes every card for both.
 """
 
 import os
+from itertools import product
 
 import pytest
 import torch
@@ -24,7 +26,6 @@ pytestmark = [
         os.environ.get("TRITON_INTERPRET") == "1", reason="the interpreter compiles nothing"
     ),
     pytest.mark.filterwarnings("ignore:TRITON_DEFAULT_FP_FUSION"),
-    pytest.mark.parametrize("architecture", SHARED_MEMORY if EVERY else ["sm75", "sm90"]),
 ]
 
 WIDE, WIDE_HALF = Form(transposed=True), Form(torch.bfloat16, True, aligned=False)
@@ -52,7 +53,15 @@ def assert_fits(architecture, name, variant):
         assert not any(rough in code for rough in ("tf32", "xf32")), kernel.name
 
 
-@pytest.mark.parametrize("case", [*((name, ()) for name in VARIANTS), *EXTREMES], ids=str)
+USUAL = [(name, ()) for name in VARIANTS]
+CASES = [*product(["sm90"], USUAL), *product(["sm75"], EXTREMES)]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "case"),
+    list(product(SHARED_MEMORY, USUAL + EXTREMES)) if EVERY else CASES,
+    ids=str,
+)
 def test_each_kernel_fits_and_keeps_full_precision(architecture, case):
     assert_fits(architecture, *case)
 
@@ -60,6 +69,7 @@ def test_each_kernel_fits_and_keeps_full_precision(architecture, case):
 @pytest.mark.skipif(not EVERY, reason="these are slow, and differ little from the others")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_so_do_those_of_a_llama(monkeypatch, architecture, rule, dtype):
     dry = as_on_a_gpu(monkeypatch, Dry())
     llama_step(rule, dtype, 2)

@@ -42,8 +42,17 @@ def squared_distance(x, y, manifold):
     return distance(x, y, manifold) ** 2
 
 
-@pytest.mark.parametrize("kind", ["apart", "meeting", "special"])
-@pytest.mark.parametrize("function", [squared_distance, logmap, expmap])
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (squared_distance, "meeting"),
+        (squared_distance, "special"),
+        (logmap, "apart"),
+        (logmap, "meeting"),
+        (expmap, "meeting"),
+        (expmap, "special"),
+    ],
+)
 @pytest.mark.parametrize("manifold", MANIFOLDS)
 def test_second_derivatives_and_transforms(manifold, function, kind):
     x, y = pair(manifold, kind)

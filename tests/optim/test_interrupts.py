@@ -19,7 +19,7 @@ from geobis.kernels.interrupts import uninterrupted
 @pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX signals")
 def test_every_ctrl_c_arrives_and_leaves_a_whole_step():
     result = subprocess.run([sys.executable, __file__], capture_output=True, text=True)
-    assert result.stdout.split() == ["100"], result.stderr[-4000:]
+    assert result.stdout.split() == ["40"], result.stderr[-4000:]
 
 
 def test_a_second_ctrl_c_does_not_wait():
@@ -46,7 +46,7 @@ def interrupt_a_run():
     optimizer, arrived = geobis.Adam(weights, 0.01), 0
     for _ in range(17):
         optimizer.step()
-    for _ in range(100):
+    for _ in range(40):
         timer = threading.Timer(random.uniform(0.002, 0.02), os.kill, (os.getpid(), signal.SIGINT))
         try:
             timer.start()

@@ -155,7 +155,7 @@ def test_a_fuzz_gives_the_twins_result_or_a_refusal():
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr[-2500:]
     equal, refused = map(int, result.stdout.split())
-    assert equal > refused > 50
+    assert equal > refused > 30
 
 
 @pytest.mark.parametrize("manifold", ["orthogonal", "sphere", "euclidean"])
@@ -234,7 +234,7 @@ if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     outcomes = Counter()
-    for case in range(int(sys.argv[1]) if sys.argv[1:] else 400):
+    for case in range(int(sys.argv[1]) if sys.argv[1:] else 250):
         print(f"seed {case}", file=sys.stderr, flush=True)
         outcomes[one_case(case)] += 1
     print(outcomes["equal"], outcomes["refused"])

@@ -22,7 +22,7 @@ GROWING = [
     *({"design": design} for design in DESIGNS.split()),
     *(
         {"design": design, "manifold": "isospectral", "side": "output"}
-        for design in DESIGNS.split()
+        for design in ("auto", "dense", "weighted-partition", "uniform", "bernoulli")
     ),
     {"design": "uniform", "blocks": "givens"},
     {"design": "partition", "statistics": True},

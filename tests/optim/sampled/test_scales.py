@@ -64,9 +64,9 @@ def test_a_radius_scales_a_scored_run_too(optimizer, rule, options):
 @pytest.mark.parametrize("options", [{}, {"manifold": "sphere", "shape": (1, -1)}], ids=str)
 def test_a_starting_radius_does_not_drift(options, optimizer, rule):
     start = 0.37 * orthonormal(12, 12).float()
-    gradients = torch.randn(1500, 12, 12)
+    gradients = torch.randn(700, 12, 12)
     end = after(start, gradients, optimizer, lr=1e-3, radius="start", **rule, **options)
-    assert end.norm() / start.norm() == pytest.approx(1, abs=5e-7)
+    assert end.norm() / start.norm() == pytest.approx(1, abs=4e-7)
 
 
 def test_a_long_row_keeps_its_norm():

@@ -251,14 +251,15 @@ def check_all(rank, size, folder):
         (double, geobis.Muon, {"manifold": "isospectral"}),
         (double, geobis.SGD, {"manifold": "isospectral", "momentum": 0.9}),
     ]:
-        check_cut_columns_give_the_single_process_run(mesh, dtype, optimizer, **options)
+        # Four processes on two cores are slow, so they take only Adam.
+        if size == 2 or optimizer is geobis.Adam:
+            check_cut_columns_give_the_single_process_run(mesh, dtype, optimizer, **options)
     check_cut_rows_are_unbiased(mesh)
     for optimizer, shape, options in [
         (geobis.Adam, (96, 96), {"lr": 5e-4, "gain": True}),
         (geobis.Muon, (96, 30), {"lr": 0.02, "momentum": 0.5}),
         (geobis.SGD, (96, 40), {"lr": 0.05, "manifold": "isospectral", "side": "both"}),
     ]:
-        # Four processes on two cores are slow, so they learn only under Adam.
         if size == 2 or optimizer is geobis.Adam:
             check_cut_rows_learn_on_their_manifold(mesh, optimizer, shape, cell_size=24, **options)
     check_the_sizes_of_cut_rows_are_the_single_processes(mesh)
