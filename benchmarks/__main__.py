@@ -55,8 +55,8 @@ BY_NAME = {
     "records": records.main,
     "wordnet": wordnet.main,
     "covariances": covariances.main,
-    "rotated-inputs": partial(rotations.main, "rotated-inputs", False),
-    "rotated-weights": partial(rotations.main, "rotated-weights", True),
+    "rotated-smollm2": partial(rotations.main, "rotated-smollm2", rotations.SMOLLM2),
+    "rotated-pythia": partial(rotations.main, "rotated-pythia", rotations.PYTHIA),
     "rotation-race": rotation_race.main,
     "gpu": steps.on_gpu,
 }

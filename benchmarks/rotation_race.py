@@ -12,8 +12,8 @@ from torch import Tensor, nn
 import geobis
 from benchmarks.page import figure, publish, table
 from benchmarks.racing import RACE_SEEDS, Run, Side, race
-from benchmarks.rotations import BITS, model_and_text
-from geobis.recipes.rotating.objectives import ROWS, Directions, Draws, of_activations
+from benchmarks.rotations import BITS, SMOLLM2, model_and_text
+from geobis.recipes.rotating.objectives import ROWS, Directions, Draws
 from geobis.recipes.rotating.rounding import Format
 
 FORM, MOMENTUM, HELD_OUT = Format(BITS), 0.9, 1024
@@ -63,7 +63,7 @@ def _error(rows: Tensor) -> float:
 def _run(rows: Tensor, share: float, name: str, lr: float, seed: int, most_steps: int) -> Run:
     """Until the held-out rounding error is this share of the Hadamard start's."""
     (build, rotation_of, _), test = SIDES[name], rows[:HELD_OUT]
-    objective = of_activations(Directions(rows[HELD_OUT:], Draws(seed)), FORM, 4 * ROWS)
+    inputs = Directions(rows[HELD_OUT:], Draws(seed))
     parameter = nn.Parameter(geobis.hadamard(rows.shape[1], seed))
     optimizer, seconds, first = build([parameter], lr=lr), 0.0, _error(test @ parameter.detach())
     for step in range(most_steps + 1):
@@ -78,7 +78,7 @@ def _run(rows: Tensor, share: float, name: str, lr: float, seed: int, most_steps
             return Run(step, seconds, geobis.constraint_error(rotation.detach()))
         begin = time.perf_counter()
         optimizer.zero_grad()
-        (objective(partial(torch.matmul, other=rotation)) / first).backward()
+        (FORM.noise(inputs.draw(4 * ROWS) @ rotation).mean() / first).backward()
         optimizer.step()
         seconds += time.perf_counter() - begin
     return Run(math.inf, math.inf)
@@ -87,7 +87,7 @@ def _run(rows: Tensor, share: float, name: str, lr: float, seed: int, most_steps
 @torch.no_grad()
 def real_rows(data_dir: Path | None) -> Tensor:
     """The stream before each of SmolLM2's blocks, for 4096 tokens."""
-    model, calibration, _ = model_and_text(data_dir)
+    model, calibration, _ = model_and_text(SMOLLM2, data_dir)
     windows = calibration[:: len(calibration) // 16][:16]
     states = torch.stack(model.model(windows, output_hidden_states=True).hidden_states[:-1], 2)
     # The rows that are held out come from windows of their own.

@@ -1,180 +1,168 @@
-"""Which weights of a Hugging Face decoder meet its residual stream, and folding rotations in."""
+"""Which weights of a Hugging Face decoder read its residual stream, and which write to it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from geobis.kernels import working_type
 from geobis.kernels.matrices import is_wrapper
-from geobis.kernels.precision import full_precision
-from geobis.recipes.rotating.rounding import Format
-
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+from geobis.recipes.rotating.families import FAMILIES, PROJECTORS, SOURCES, WRITERS, Family
 
 
-class Reading(NamedTuple):
-    """A normalisation of the stream, and the layers that take it."""
+class Matrix(NamedTuple):
+    """Where a layer's weight is, or a stack of experts' weights. Its rows are outputs."""
 
-    norm: Any
-    layers: list[nn.Linear]
+    module: Any
+    name: str = "weight"
+
+    @property
+    def weight(self) -> Tensor:
+        return getattr(self.module, self.name)
 
 
-class Block(NamedTuple):
-    attention: Reading
-    mlp: Reading
-    values: nn.Linear
-    output: nn.Linear
-    down: nn.Linear
+class Norm(NamedTuple):
+    """A normalisation of the stream. It may have no weight, and it may have a bias."""
+
+    module: Any
+    offset: float
+
+    @property
+    def scales(self) -> Tensor | None:
+        weight = getattr(self.module, "weight", None)
+        return None if weight is None else weight.data.double() + self.offset
+
+
+class Passage(NamedTuple):
+    """Some outputs of one layer, which reach another linearly, and so may change their basis."""
+
+    source: nn.Linear
+    rows: Tensor
+    target: nn.Linear
+    #: Attention's values may mix within a head. An MLP's units have None: each is only scaled.
+    head_size: int | None
+
+
+class Branch(NamedTuple):
+    """The attention or the MLP of a block."""
+
+    module: nn.Module
+    norm: Norm | None
+    readers: list[Matrix]
+    writers: list[Matrix]
+    passage: Passage | None
+    #: The down layer of an MLP that has no experts.
+    down: nn.Linear | None
 
 
 class Decoder(NamedTuple):
     model: Any
-    blocks: list[Block]
-    head_size: int
+    family: Family
+    table: nn.Embedding
+    branches: list[Branch]
+    final_norm: Norm
+    head: nn.Linear
+    projectors: list[Matrix]
+    #: Whether all that meets the stream is known, and can undo a rotation.
+    stream_turns: bool
 
     @property
-    def table(self) -> Tensor:
-        return self.model.model.embed_tokens.weight
-
-    @property
-    def value_heads(self) -> int:
-        return self.blocks[0].values.out_features // self.head_size
-
-
-class Rotations(NamedTuple):
-    """A row x of the stream becomes x·R, and likewise each head's values."""
-
-    stream: Tensor
-    #: For each block and each head of values.
-    values: Tensor
-    #: For some norms: what the columns that read it are multiplied by, and its scales divided by.
-    factors: dict[nn.Module, Tensor]
+    def is_tied(self) -> bool:
+        return self.head.weight.data_ptr() == self.table.weight.data_ptr()
 
 
 def decoder_of(model: Any) -> Decoder:
     """Its parts, or a `ValueError` that names what does not fit."""
-    family = getattr(getattr(model, "config", None), "model_type", None)
-    if family not in FAMILIES or not hasattr(getattr(model, "model", None), "layers"):
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    try:
+        _check_whole(model)
+        return _parts(model)
+    except AttributeError as error:
         raise ValueError(
-            f"model is a {type(model).__name__} of model_type={family!r}. Give a Hugging Face "
-            f"ForCausalLM of the types {list(FAMILIES)}, with any adapter merged."
-        )
-    blocks = []
-    linear = [getattr(model, "lm_head", None)]
-    for layer in model.model.layers:
-        own, mlp = layer.self_attn, layer.mlp
-        attention = Reading(layer.input_layernorm, [own.q_proj, own.k_proj, own.v_proj])
-        gated = Reading(layer.post_attention_layernorm, [mlp.gate_proj, mlp.up_proj])
-        blocks.append(Block(attention, gated, own.v_proj, own.o_proj, mlp.down_proj))
-        linear += *attention.layers, *gated.layers, own.o_proj, mlp.down_proj
-    if others := {type(each).__name__ for each in linear} - {"Linear"}:
-        raise ValueError(
-            f"model is a {type(model).__name__} with a {min(others)} in place of a Linear. Give a "
-            "ForCausalLM, with any adapter merged, and before it is quantised."
-        )
+            f"model is a {type(model).__name__} of model_type={kind!r}, and is not laid out as a "
+            f"Llama or one of {list(FAMILIES)}: {error}. Give a Hugging Face language model with "
+            "its head, as from AutoModelForCausalLM."
+        ) from None
+
+
+def _check_whole(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if hasattr(module, "base_layer"):
+            raise ValueError(f"model has an adapter at {name}. Call merge_and_unload() first.")
     for name, each in model.named_parameters():
-        if each.is_meta or is_wrapper(each) or each.element_size() < 2:
+        if each.is_meta or is_wrapper(each) or each.element_size() < 2 or "_scale" in name[-6:]:
             raise ValueError(f"{name} is quantised, sharded or offloaded. Load the model whole.")
-    return Decoder(model, blocks, model.model.layers[0].self_attn.head_dim)
 
 
-def turned_heads(rows: Tensor, rotations: Tensor) -> Tensor:
-    """Rows of heads side by side, each times its rotation. Neighbours may share one."""
-    heads = rows.unflatten(-1, (rotations.shape[-3], -1, rotations.shape[-1]))
-    return torch.einsum("...rhqa,...hab->...rhqb", heads, rotations).flatten(-3)
+def _parts(model: Any) -> Decoder:
+    inner = model.get_decoder()
+    family = FAMILIES.get(inner.config.model_type, Family())
+    branches = []
+    for block in inner.layers:
+        attention = getattr(block, family.attention)
+        branches.append(_branch(block, attention, family.attention_norm, family, inner.config))
+        branches.append(_branch(block, block.mlp, family.mlp_norm, family, inner.config))
+    table = inner.get_input_embeddings()
+    head = model.lm_head
+    _check_unshared(model, inner, {table, head})
+    known = {*inner.parameters(), *head.parameters()}
+    projector = PROJECTORS.get(model.config.model_type)
+    projectors = [Matrix(model.get_submodule(projector))] if projector else []
+    is_known = bool(projectors) or known.issuperset(model.parameters())
+    final_norm = Norm(getattr(inner, family.final_norm), family.offset)
+    turns = is_known and not family.ends_in_norms
+    return Decoder(model, family, table, branches, final_norm, head, projectors, turns)
 
 
-def _folds(decoder: Decoder, rotations: Rotations) -> Iterator[tuple[Any, str, Callable[..., Any]]]:
-    """Each parameter that changes, and its new value from the old. A norm follows its layers."""
-    inner = decoder.model.model
-    stream = rotations.stream
-
-    def reads(norm: Any, heads: Tensor | None) -> Callable[[Tensor], Tensor]:
-        scales = norm.weight.data
-        factors = 1 / rescales(norm)(norm.weight.data)
-
-        def change(weight: Tensor) -> Tensor:
-            weight = weight * scales.to(weight) @ stream.to(weight) * factors.to(weight)
-            return weight if heads is None else turned_heads(weight.T, heads.to(weight)).T
-
-        return change
-
-    def rescales(norm: Any) -> Callable[[Tensor], Tensor]:
-        # As the norm's own type will hold them.
-        scales = 1 / rotations.factors.get(norm, torch.ones_like(norm.weight))
-        return lambda like: scales.to(norm.weight).to(like.device, working_type(like.dtype))
-
-    def writes(heads: Tensor | None, weight: Tensor) -> Tensor:
-        weight = weight if heads is None else turned_heads(weight, heads.to(weight))
-        return stream.to(weight).T @ weight
-
-    def shifts(heads: Tensor, bias: Tensor) -> Tensor:
-        return turned_heads(bias[None], heads.to(bias))[0]
-
-    yield decoder.model.lm_head, "weight", reads(inner.norm, None)
-    yield inner.embed_tokens, "weight", lambda table: table @ stream.to(table)
-    yield inner.norm, "weight", torch.ones_like
-    for block, heads in zip(decoder.blocks, rotations.values, strict=True):
-        for norm, layers in (block.attention, block.mlp):
-            for layer in layers:
-                own = heads if layer is block.values else None
-                yield layer, "weight", reads(norm, own)
-            yield norm, "weight", rescales(norm)
-        yield block.values, "bias", partial(shifts, heads)
-        for layer, own in ((block.output, heads), (block.down, None)):
-            yield layer, "weight", partial(writes, own)
-            yield layer, "bias", partial(writes, None)
+def _branch(block: Any, module: Any, norm_name: str | None, family: Family, config: Any) -> Branch:
+    readers: list[Matrix] = []
+    writers: list[Matrix] = []
+    for path, weight in module.named_parameters(remove_duplicate=False):
+        if weight.ndim < 2:
+            continue
+        owner, _, name = path.rpartition(".")
+        writes = path.removesuffix(".weight").rpartition(".")[2] in WRITERS
+        if weight.shape[-2 if writes else -1] != config.hidden_size:
+            raise AttributeError(f"{path} neither reads the stream nor writes to it")
+        (writers if writes else readers).append(Matrix(module.get_submodule(owner), name))
+    if not (readers and writers):
+        raise AttributeError(f"its {type(module).__name__} has none of {list(WRITERS)}")
+    norm = Norm(getattr(block, norm_name), family.offset) if norm_name else None
+    target = writers[0].module
+    if len(writers) > 1 or not isinstance(target, nn.Linear):
+        return Branch(module, norm, readers, writers, None, None)
+    is_mlp = module is block.mlp
+    passage = _passage(module, target, is_mlp, family, config)
+    return Branch(module, norm, readers, writers, passage, target if is_mlp else None)
 
 
-def _folded(old: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    with full_precision():
-        new = change(old.data.to(working_type(old.dtype)))
-    return new.to(old.dtype).contiguous()
+def _passage(
+    module: Any, target: nn.Linear, is_mlp: bool, family: Family, config: Any
+) -> Passage | None:
+    source = next((getattr(module, name) for name in SOURCES if hasattr(module, name)), None)
+    if source is None:
+        return None
+    rows = torch.arange(source.out_features, device=source.weight.device)
+    if is_mlp:
+        return Passage(source, rows[-target.in_features :], target, None)
+    if getattr(config, "clip_qkv", None):
+        return None
+    heads = config.num_attention_heads
+    size = target.in_features // heads
+    if family.interleaves:
+        return Passage(source, rows.view(heads, 3, size)[:, 2].flatten(), target, size)
+    value_heads = getattr(config, "num_key_value_heads", None) or heads
+    return Passage(source, rows[-value_heads * size :], target, size)
 
 
-@contextmanager
-def as_if_folded(
-    decoder: Decoder, rotations: Rotations, form: Format | None = None
-) -> Iterator[None]:
-    """Meanwhile, each layer runs with its folded weights, which are made only for that moment.
-
-    With a `form`, the blocks' matrices are also rounded to it.
-    """
-    olds: dict[Tensor, Tensor] = {}
-
-    def fold(weight: Tensor, change: Any, module: nn.Module, _: object) -> None:
-        olds[weight], weight.data = weight.data, _folded(weight, change)
-        inside = isinstance(module, nn.Linear) and module is not decoder.model.lm_head
-        if form and inside and weight.ndim == 2:
-            weight.data = form.rounded(weight.float()).to(weight.dtype)
-
-    def restore(*_: object) -> None:
-        while olds:
-            weight, old = olds.popitem()
-            weight.data = old
-
-    with ExitStack() as stack:
-        stack.callback(restore)
-        for module, name, change in _folds(decoder, rotations):
-            if (weight := getattr(module, name)) is not None:
-                stack.enter_context(module.register_forward_pre_hook(partial(fold, weight, change)))
-                stack.enter_context(module.register_forward_hook(restore))
-        yield
-
-
-def fold_(decoder: Decoder, rotations: Rotations) -> None:
-    """Put the norms' scales and the rotations into the weights. A Ctrl-C waits for the end."""
-    model = decoder.model
-    with full_precision():
-        if model.lm_head.weight is decoder.table:
-            # The head takes the last norm's scales, and the table does not.
-            model.lm_head.weight = nn.Parameter(decoder.table.data, decoder.table.requires_grad)
-        model.config.tie_word_embeddings = False
-        model.all_tied_weights_keys = {}
-        for module, name, change in _folds(decoder, rotations):
-            if (weight := getattr(module, name)) is not None:
-                weight.data = _folded(weight, change)
+def _check_unshared(model: nn.Module, inner: nn.Module, ends: set[nn.Module]) -> None:
+    """One weight cannot take two new values. Only the table and the head are parted."""
+    changed = {each.data_ptr() for each in inner.parameters()}
+    seen: dict[tuple[torch.device, int], tuple[str, nn.Module]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        for name, each in module.named_parameters(path, recurse=False):
+            first, owner = seen.setdefault((each.device, each.data_ptr()), (name, module))
+            if first != name and each.data_ptr() in changed and {owner, module} != ends:
+                raise ValueError(
+                    f"model shares {first} with {name}, and each would need a value of its own. "
+                    "Give each layer a copy."
+                )

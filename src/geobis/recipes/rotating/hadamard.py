@@ -48,6 +48,13 @@ def _signs(n: int) -> Tensor | None:
     return None
 
 
+def sylvester(n: int) -> Tensor:
+    """The Hadamard matrix of a power of two, in the order in which fast kernels apply it."""
+    signs = _signs(n)
+    assert signs is not None
+    return signs.double() / math.sqrt(n)
+
+
 def hadamard(n: int, seed: int = 0, *, dtype: torch.dtype | None = None) -> Tensor:
     """A random orthogonal n×n matrix with entries of nearly equal size, which spreads an outlier.
 

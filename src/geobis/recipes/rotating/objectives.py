@@ -1,17 +1,37 @@
-"""What rounding costs the loss under a rotation. Each call draws a fresh batch of rows."""
+"""What rounding costs the loss, estimated from rows that are drawn afresh for each step."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from geobis.recipes.rotating.bases import mapped, powers
 from geobis.recipes.rotating.rounding import Format
 
-#: Rotates rows.
-Turn = Callable[[Tensor], Tensor]
-Objective = Callable[[Turn], Tensor]
 ROWS = 512
+# A row is drawn by this power of its size. Fisher's estimate has 2, which trusts a few tokens more
+# than a short text should.
+EMPHASIS = 1.6
+
+
+class Formats(NamedTuple):
+    """How the weights will be rounded, and the activations, if at all."""
+
+    weights: Format
+    activations: Format | None
+
+
+def rounding_cost(weights: Tensor, inputs: Tensor, formats: Formats) -> Tensor:
+    """The variance of the error in x·wᵀ: each side's noise, times the other side's power."""
+    cost = _noise_through(weights, inputs, formats.weights)
+    if formats.activations:
+        cost = cost + _noise_through(inputs, weights, formats.activations)
+    return cost / weights.shape[1]
+
+
+def _noise_through(rounded: Tensor, other: Tensor, form: Format) -> Tensor:
+    return form.noise(rounded).mean(0) @ form.groups(powers(other)).sum(-1)
 
 
 class Draws:
@@ -21,105 +41,93 @@ class Draws:
         self._generator = torch.Generator().manual_seed(seed)
 
     def places(self, sums: Tensor, count: int) -> Tensor:
-        """In proportion to the sizes that have these running sums."""
-        levels = torch.rand(count, generator=self._generator, device="cpu").to(sums) * sums[-1]
+        """In proportion to the sizes that have these running sums, each from a share of its own."""
+        shifts = torch.rand(count, generator=self._generator, device="cpu")
+        levels = (torch.arange(count, device="cpu") + shifts).to(sums) * (sums[-1] / count)
         return torch.searchsorted(sums, levels).clamp_(max=len(sums) - 1)
 
     def among(self, length: int, count: int) -> list[int]:
         return torch.randint(length, (count,), generator=self._generator, device="cpu").tolist()
 
 
-class Directions:
-    """Sampled rows, each as long as it matters. They are drawn by length, and given at size 1.
+def _sizes(rows: Tensor, scales: Tensor | None = None) -> Tensor:
+    parts = (mapped(each.float(), scales).square().mean(1).sqrt() for each in rows.split(4096))
+    return torch.cat(list(parts)).clamp(min=1e-30)
 
-    By their squares, as Fisher's estimate has it, a few tokens would be learnt by heart.
-    """
+
+class Directions:
+    """Rows, each as long as it matters. The long ones are drawn most, and given at size 1."""
 
     def __init__(self, rows: Tensor, draws: Draws) -> None:
         self._rows = rows
         self._draws = draws
-        sizes = torch.cat([each.float().square().mean(1).sqrt() for each in rows.split(4096)])
-        self._sizes = sizes.clamp(min=1e-30)
-        self._sums = sizes.cumsum(0)
-        #: Of an entry.
-        self.power = sizes.square().mean()
+        self._sizes = _sizes(rows)
+        self._sums = self._sizes.double().pow(EMPHASIS).cumsum(0)
+        #: How much the loss minds a relative error in these rows.
+        self.importance = float(self._sizes.square().mean())
 
     def draw(self, count: int = ROWS) -> Tensor:
         places = self._draws.places(self._sums, count)
         return self._rows[places].float().div_(self._sizes[places, None])
 
-
-def _powers(rows: Tensor) -> Tensor:
-    return rows.square().mean(0) + 1e-12
-
-
-def of_activations(inputs: Directions, form: Format, count: int) -> Objective:
-    """The rounding error of some inputs, over their size."""
-    return lambda turn: form.noise(turn(inputs.draw(count))).mean()
+    def fewer(self, count: int) -> Tensor:
+        """Rows that stand for all of these, and together matter as much."""
+        return self.draw(count) * (self._sums[-1] / count) ** (1 / EMPHASIS)
 
 
-class Reader:
-    """Layers whose inputs are rotated. A column's rounding error is multiplied by its input."""
+class WeightRows:
+    """The rows of layers with one input. They are drawn by their effect, and given at size 1."""
 
     def __init__(
-        self, weights: Sequence[Tensor], powers: Sequence[Tensor], scales: Any, inputs: Directions
+        self,
+        weights: Sequence[Tensor],
+        slope_powers: Sequence[Tensor | float],
+        scales: Tensor | None,
+        draws: Draws,
     ) -> None:
-        """`powers` are those of the outputs' gradients, and `scales` the norm's, or None."""
-        self._weights = weights
+        """`slope_powers` are those of the outputs' gradients, and `scales` the norm's."""
+        self._weights = [each.data.flatten(0, -2) for each in weights]
         self._scales = scales
-        self._inputs = inputs
-        self._sums = torch.cat(list(powers)).cumsum(0)
-        # The inputs' own power: that of the samples, less what the weights made of the gradients.
-        scaled = (each.float() * (1 if scales is None else scales) for each in weights)
-        gain = torch.stack([p @ w.square().mean(1) for w, p in zip(scaled, powers, strict=True)])
-        self._power = inputs.power / gain.sum().clamp(min=1e-30)
+        self._draws = draws
+        sizes = [_sizes(each, scales) for each in self._weights]
+        effects = [size.square() * power for size, power in zip(sizes, slope_powers, strict=True)]
+        self._sizes = torch.cat(sizes)
+        self._sums = torch.cat(effects).cumsum(0)
 
-    def _rows(self, draws: Draws, count: int) -> Tensor:
-        places = draws.places(self._sums, count)
+    def draw(self, count: int = ROWS) -> Tensor:
+        places = self._draws.places(self._sums, count)
         parts = []
+        first = 0
         for weight in self._weights:
-            parts.append(weight[places[(places >= 0) & (places < len(weight))]].float())
-            places = places - len(weight)
-        return torch.cat(parts) * (1 if self._scales is None else self._scales.float())
-
-    def balance(self, turn: Turn, draws: Draws, count: int = ROWS) -> tuple[Tensor, Tensor, Tensor]:
-        """Some rows, the inputs' powers, and the factor for each column that costs the least."""
-        rows = turn(self._rows(draws, count))
-        inputs = _powers(turn(self._inputs.draw(count)))
-        if self._scales is None:
-            return rows, inputs, torch.ones_like(inputs)
-        logarithms = (inputs / _powers(rows)).log() / 4
-        return rows, inputs, (logarithms - logarithms.mean()).exp()
-
-    def cost(self, turn: Turn, draws: Draws, form: Format) -> Tensor:
-        rows, inputs, factors = self.balance(turn, draws)
-        reaches = form.groups(inputs / factors.square()).sum(-1)
-        return self._sums[-1] * self._power * (form.noise(rows * factors) @ reaches).mean()
+            own = places[(places >= first) & (places < first + len(weight))]
+            parts.append(weight[own - first].float().div_(self._sizes[own, None]))
+            first += len(weight)
+        return mapped(torch.cat(parts), self._scales)
 
 
-class Writer:
-    """A layer whose outputs are rotated. A row's rounding error is multiplied by its gradient."""
+class Product(NamedTuple):
+    """Layers whose inputs change their basis."""
 
-    def __init__(self, weight: Tensor, slopes: Directions) -> None:
-        self._weight = weight
-        self._slopes = slopes
+    weights: WeightRows
+    inputs: Directions
 
-    def cost(self, turn: Turn, draws: Draws, form: Format) -> Tensor:
-        columns = self._weight.shape[1]
-        size = min(form.group_size or ROWS, ROWS, columns)
-        starts = draws.among(columns // size, ROWS // size)
-        rows = torch.cat([self._weight[:, at * size : (at + 1) * size].T for at in starts]).float()
-        noise = form._replace(group_size=size).noise(turn(rows).T).mean(1)
-        return columns * self._slopes.power * noise @ _powers(turn(self._slopes.draw()))
+    def draw(self, count: int = ROWS) -> tuple[Tensor, Tensor]:
+        return self.weights.draw(count), self.inputs.draw(count)
 
 
-def of_weights(
-    readers: Sequence[Reader], writers: Sequence[Writer], form: Format, draws: Draws
-) -> Objective:
-    """The cost of one of each."""
+class Writer(NamedTuple):
+    """Layers whose outputs are rotated. A row's rounding error is multiplied by its gradient."""
 
-    def objective(turn: Turn) -> Tensor:
-        reader, writer = (kind[draws.among(len(kind), 1)[0]] for kind in (readers, writers))
-        return reader.cost(turn, draws, form) + writer.cost(turn, draws, form)
+    weights: list[Tensor]
+    slopes: Directions
 
-    return objective
+    def cost(self, rotation: Tensor, form: Format, draws: Draws) -> Tensor:
+        weight = self.weights[draws.among(len(self.weights), 1)[0]].data
+        if weight.ndim == 3:
+            weight = weight[draws.among(len(weight), 1)[0]]
+        size = min(form.group_size or ROWS, ROWS, weight.shape[1])
+        starts = draws.among(weight.shape[1] // size, ROWS // size)
+        columns = torch.cat([weight[:, at * size : (at + 1) * size].T for at in starts]).float()
+        columns = columns / columns.square().mean().sqrt().clamp(min=1e-30)
+        noise = form._replace(group_size=size).noise(mapped(columns, rotation).T).mean(1)
+        return (noise * mapped(self.slopes.draw(), rotation).square().mean(0)).mean()

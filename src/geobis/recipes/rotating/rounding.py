@@ -27,9 +27,10 @@ class Format(NamedTuple):
         return padded.unflatten(-1, (-1, size))
 
     def rounded(self, rows: Tensor) -> Tensor:
-        groups = self.groups(rows)
+        groups = self.groups(rows.float())
         steps = groups.abs().amax(-1, keepdim=True).clamp(min=1e-30) / self.largest
-        return ((groups / steps).round() * steps).flatten(-2)[..., : rows.shape[-1]]
+        levels = groups.div(steps).round_().mul_(steps)
+        return levels.flatten(-2)[..., : rows.shape[-1]].to(rows.dtype).contiguous()
 
     def noise(self, rows: Tensor) -> Tensor:
         """For each group, a smooth stand-in for the variance of an entry's rounding error."""

@@ -1,129 +1,111 @@
 """A bounded sample of what a decoder's layers take in, and of how much the loss minds an error."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from geobis.recipes.rotating.decoders import Decoder
+from geobis.recipes.rotating.decoders import Branch, Decoder
+from geobis.recipes.rotating.objectives import Directions, Draws
 
-# It runs at most this many tokens, in windows of this length, and keeps this many numbers of them.
-MOST_TOKENS = 8192
-WINDOW = 256
-MOST_KEPT = 2**28
-
-
-def windows_of(batches: Iterable[Any], vocabulary: int) -> list[Tensor]:
-    """Rows of token ids, evenly chosen from the batches, or a `ValueError`."""
-    windows: list[Tensor] = []
-    for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
-        ids = batch.get("input_ids") if isinstance(batch, Mapping) else batch
-        if (
-            not isinstance(ids, Tensor)
-            or ids.dtype not in (torch.int32, torch.int64)
-            or not ids.ndim
-        ):
-            raise ValueError(
-                f"batches holds a {getattr(ids, 'dtype', type(ids).__name__)}. Give tensors of "
-                "token ids, as from tokenizer(text, return_tensors='pt')."
-            )
-        if ((ids < 0) | (ids >= vocabulary)).any():
-            raise ValueError(
-                f"batches has ids outside 0 to {vocabulary - 1}. Use the model's tokenizer."
-            )
-        mask = batch.get("attention_mask", True) if isinstance(batch, Mapping) else True
-        real = torch.as_tensor(mask, device=ids.device).bool().expand_as(ids)
-        for row, kept in zip(
-            *(torch.atleast_2d(each).flatten(0, -2) for each in (ids, real)), strict=True
-        ):
-            windows += (each.long() for each in row[kept].split(WINDOW) if len(each) > 1)
-    if not windows:
-        raise ValueError("batches has no two tokens in a row. Give some thousand tokens of text.")
-    return windows[:: -(-sum(map(len, windows)) // MOST_TOKENS)]
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """With no dropout, autocast or gradient for a weight. Afterwards all is as it was."""
-    modes = {each: each.training for each in model.modules()}
-    trained = {each: each.requires_grad for each in model.parameters()}
-    try:
-        model.eval().requires_grad_(False)
-        with torch.autocast(next(iter(trained)).device.type, enabled=False):
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-        for parameter, flag in trained.items():
-            parameter.requires_grad_(flag)
+# Of each kind, a branch keeps the rows of about this many tokens.
+KEPT_ROWS = 1024
+#: Takes a module's inputs, its outputs and their gradients, with a row for each token.
+Note = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class Samples:
-    """Noise e in a tensor with the gradient g costs the loss about Σ g²e², by Fisher's estimate."""
+    """Noise e in a tensor with the gradient g costs the loss about Σ g²e², by Fisher's estimate.
 
-    def __init__(
-        self, decoder: Decoder, windows: list[Tensor], for_weights: bool, bar: Any
-    ) -> None:
-        #: For each norm, and each `output`: some inputs, each scaled by the size of its gradient.
-        self.inputs: dict[nn.Module, Tensor] = {}
-        #: For each layer that writes: some gradients, each scaled by the size of its input.
-        self.slopes: dict[nn.Module, Tensor] = {}
-        #: For each layer that reads: the mean square of each output's gradient.
+    So each row of values is scaled by the size of its gradient, and each gradient by the size of
+    its values. The keys are a kind and the number of a branch:
+
+    - `"stream"`: the normalised stream, before the norm's scales;
+    - `"passage"`: the inputs of a passage's target;
+    - `"output"`: the gradients of the branch's outputs.
+    """
+
+    def __init__(self, decoder: Decoder, windows: list[Tensor], seed: int, bar: Any) -> None:
+        self.rows: dict[tuple[str, int], Tensor] = {}
+        #: For each `Linear`: the summed squares of each output's gradient.
         self.powers: dict[nn.Module, Any] = defaultdict(float)
-        self._parts: dict[tuple[int, nn.Module], list[Tensor]] = defaultdict(list)
-        sites = len(decoder.blocks) * (6 if for_weights else 3) * decoder.table.shape[1]
-        self._tokens = sum(map(len, windows))
-        self._stride = -(-self._tokens * sites // MOST_KEPT)
+        self._parts: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        self._stride = -(-sum(map(len, windows)) // KEPT_ROWS)
+        self._draws = Draws(seed)
+        self._centres = decoder.family.centres
         with ExitStack() as stack, torch.enable_grad():
-            for block in decoder.blocks:
-                readers = *block.attention.layers, *block.mlp.layers, block.output
-                watched: list[tuple[Any, Any]] = [(block.output, self._taken)]
-                watched += [(each.norm, self._normalised) for each in (block.attention, block.mlp)]
-                if for_weights:
-                    watched += [(each, self._read) for each in readers]
-                    watched += [
-                        (each, self._written) for each in (block.values, block.output, block.down)
-                    ]
-                for module, note in watched:
+            starts: list[Tensor] = []
+            stack.enter_context(decoder.table.register_forward_hook(partial(_start, starts)))
+            for number, branch in enumerate(decoder.branches):
+                for module, note in self._notes(number, branch):
                     stack.enter_context(module.register_forward_hook(partial(_on_gradient, note)))
-            for self._turn, window in enumerate(bar(windows, "Sampling")):
-                ids = window.to(decoder.table.device, copy=True)
-                start = decoder.table[ids][None].clone().requires_grad_()
-                logits = decoder.model(inputs_embeds=start, use_cache=False).logits[0].float()
-                loss = nn.functional.cross_entropy(
-                    logits[:-1], ids[1:].to(logits.device), reduction="sum"
-                )
-                if not torch.autograd.grad(loss, start)[0].isfinite().all():
-                    raise ValueError(
-                        "model's gradients are not finite. Load it in bfloat16 or float32."
-                    )
+            for window in bar(windows, "Sampling"):
+                _backward(decoder, window, starts)
         while self._parts:
-            (kind, module), parts = self._parts.popitem()
-            (self.inputs, self.slopes)[kind][module] = torch.cat(parts)
+            key, parts = self._parts.popitem()
+            self.rows[key] = torch.cat(parts)
 
-    def _keep(self, kind: int, module: nn.Module, rows: Tensor, others: Tensor) -> None:
-        sized = rows * others.square().mean(1, keepdim=True).sqrt()
-        kept = sized[self._turn % min(self._stride, len(sized)) :: self._stride]
-        self._parts[kind, module].append(kept.bfloat16())
+    def _notes(self, number: int, branch: Branch) -> list[tuple[nn.Module, Note]]:
+        notes: list[tuple[nn.Module, Note]] = [(branch.module, partial(self._output, number))]
+        if branch.norm:
+            notes.append((branch.norm.module, partial(self._stream, number, branch.norm)))
+        if branch.passage:
+            target = branch.passage.target
+            notes.append((target, partial(self._passage, number, target)))
+        for module, _ in branch.readers + branch.writers:
+            if isinstance(module, nn.Linear):
+                notes.append((module, partial(self._powers, module)))
+        return notes
 
-    def _normalised(self, norm: Any, inputs: Tensor, slopes: Tensor) -> None:
-        unit = nn.functional.rms_norm(inputs, inputs.shape[1:], eps=norm.variance_epsilon)
-        self._keep(0, norm, unit, slopes * norm.weight)
+    def _keep(self, kind: str, number: int, rows: Tensor, others: Tensor) -> None:
+        sized = Directions(rows * others.square().mean(1, keepdim=True).sqrt(), self._draws)
+        self._parts[kind, number].append(sized.fewer(-(-len(rows) // self._stride)).bfloat16())
 
-    def _taken(self, layer: Any, inputs: Tensor, slopes: Tensor) -> None:
-        self._keep(0, layer, inputs, slopes @ layer.weight.float())
+    def _stream(self, number: int, norm: Any, inputs: Tensor, _: Tensor, slopes: Tensor) -> None:
+        normalise = nn.functional.layer_norm if self._centres else nn.functional.rms_norm
+        rows = normalise(inputs, inputs.shape[1:], eps=1e-6)
+        if (scales := norm.scales) is not None:
+            slopes = slopes * scales.float()
+            if (bias := getattr(norm.module, "bias", None)) is not None:
+                rows = rows + (bias / scales).float()
+        self._keep("stream", number, rows, slopes)
 
-    def _read(self, layer: nn.Module, _: Tensor, slopes: Tensor) -> None:
-        self.powers[layer] += slopes.square().sum(0) / self._tokens
+    def _passage(self, number: int, layer: Any, inputs: Tensor, _: Tensor, slopes: Tensor) -> None:
+        self._keep("passage", number, inputs, slopes * layer.weight.float().norm(dim=1))
 
-    def _written(self, layer: nn.Module, inputs: Tensor, slopes: Tensor) -> None:
-        self._keep(1, layer, slopes, inputs)
+    def _output(self, number: int, _: Tensor, outputs: Tensor, slopes: Tensor) -> None:
+        self._keep("output", number, slopes, outputs)
+
+    def _powers(self, layer: nn.Module, _: Tensor, __: Tensor, slopes: Tensor) -> None:
+        self.powers[layer] += slopes.square().sum(0)
 
 
-def _on_gradient(note: Any, module: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-    taken = inputs[0].detach()[0]
-    output.register_hook(lambda slopes: note(module, taken.float(), slopes[0].float()))
+def _start(starts: list[Tensor], module: nn.Module, _: object, output: Tensor) -> Tensor:
+    """No weight asks for a gradient, so the embedded tokens do."""
+    starts.append(output.detach().requires_grad_())
+    return starts[-1].clone()
+
+
+def _backward(decoder: Decoder, window: Tensor, starts: list[Tensor]) -> None:
+    ids = window.to(decoder.table.weight.device, copy=True)
+    logits = decoder.model(input_ids=ids[None], use_cache=False).logits[0].float()
+    loss = nn.functional.cross_entropy(logits[:-1], ids[1:].to(logits.device), reduction="sum")
+    del logits
+    if not torch.autograd.grad(loss, starts[0])[0].isfinite().all():
+        raise ValueError("model's gradients are not finite. Load it in bfloat16 or float32.")
+    starts.clear()
+
+
+def _on_gradient(note: Note, module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
+    output = output[0] if isinstance(output, tuple) else output
+    # Attention takes its inputs by name, and no note needs those.
+    values = [each.detach() for each in (inputs[0] if inputs else output, output)]
+
+    def as_rows(tensor: Tensor) -> Tensor:
+        return tensor.flatten(0, -2).float()
+
+    output.register_hook(lambda slopes: note(*map(as_rows, (*values, slopes))))
