@@ -19,7 +19,7 @@ from geobis.recipes.rotating.rounding import Format
 from geobis.recipes.rotating.trials import simulated
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PYTHIA = "EleutherAI/pythia-160m"
+PYTHIA = "EleutherAI/pythia-70m"
 BITS, GROUP_SIZE, DOWN_BLOCK = 4, 64, 128
 TEST_WINDOWS, GPTQ_WINDOWS = 24, 32
 # The defaults were chosen with seed 0, on the validation split.
@@ -101,16 +101,17 @@ def main(section: str, name: str, data_dir: Path | None) -> None:
     torch.set_grad_enabled(False)
     untold = original, rotated("", steps=0), rotated("The default call")
     groups = {"group_size": GROUP_SIZE}
-    for_weights = rotated("W4", weight_only=True, **groups)
-    for_bytes = rotated("W4A8", quantiser=torchao_w4a8, activation_bits=8, **groups)
+    for_weights = rotated("W4, torchao", weight_only=True, **groups)
+    for_bytes = rotated("W4A8, torchao", quantiser=torchao_w4a8, activation_bits=8, **groups)
     down = {"down_hadamard": DOWN_BLOCK}
     hadamard_with_down = rotated("", steps=0, **down)
-    for_nibbles = rotated("W4A4", **down, **groups)
+    for_nibbles = rotated("W4A4, simulated", **down, **groups)
+    for_gptq = rotated("W4, GPTQ", quantiser=gptq(calibration), weight_only=True, **groups)
     rows = [
         row("W4, torchao", torchao_w4, *untold, for_weights),
         row("W4A8, torchao", torchao_w4a8, *untold, for_bytes),
         row("W4A4, simulated", w4a4, original, hadamard_with_down, untold[2], for_nibbles),
-        row("W4, GPTQ", gptq(calibration), *untold, for_weights),
+        row("W4, GPTQ", gptq(calibration), *untold, for_gptq),
     ]
     publish(
         section,

@@ -29,7 +29,7 @@ class Norm(NamedTuple):
     @property
     def scales(self) -> Tensor | None:
         weight = getattr(self.module, "weight", None)
-        return None if weight is None else weight.data.double() + self.offset
+        return None if weight is None else weight.data.cpu().double() + self.offset
 
 
 class Passage(NamedTuple):
@@ -89,7 +89,8 @@ def _check_whole(model: nn.Module) -> None:
         if hasattr(module, "base_layer"):
             raise ValueError(f"model has an adapter at {name}. Call merge_and_unload() first.")
     for name, each in model.named_parameters():
-        if each.is_meta or is_wrapper(each) or each.element_size() < 2 or "_scale" in name[-6:]:
+        is_quantised = each.element_size() < 2 or name.endswith("weight_scale")
+        if is_quantised or each.is_meta or is_wrapper(each):
             raise ValueError(f"{name} is quantised, sharded or offloaded. Load the model whole.")
 
 

@@ -14,8 +14,10 @@ from geobis.kernels.precision import full_precision
 from geobis.recipes.rotating.bases import dual, mapped
 from geobis.recipes.rotating.decoders import Decoder, Matrix, Norm, Passage
 
-#: A parameter's owner and name, and its new value as a function of its old one.
-Edit = tuple[Any, str, Callable[[Tensor], Tensor]]
+#: A parameter's new value, as a function of its old one.
+Change = Callable[[Tensor], Tensor]
+#: A parameter's owner, its name and a change.
+Edit = tuple[Any, str, Change]
 
 
 class Bases(NamedTuple):
@@ -53,7 +55,7 @@ def _reading(
     new = None
     if old is not None:
         # As the norm's own type will hold them.
-        wanted = torch.ones_like(old) if scales is None else scales.to(old)
+        wanted = torch.ones_like(old) if scales is None else scales.cpu().double()
         stored = (wanted - norm.offset).to(norm.module.weight.dtype)
         new = stored.double() + norm.offset
         yield norm.module, "weight", stored.to
@@ -83,15 +85,15 @@ def _passing(passage: Passage, basis: Tensor) -> Iterator[Edit]:
     yield passage.target, "weight", partial(mapped, basis=dual(basis))
 
 
-def _by_parameter(decoder: Decoder, bases: Bases) -> dict[tuple[Any, str], list[Any]]:
-    changes: dict[tuple[Any, str], list[Any]] = {}
+def _by_parameter(decoder: Decoder, bases: Bases) -> dict[tuple[Any, str], list[Change]]:
+    changes: dict[tuple[Any, str], list[Change]] = {}
     for module, name, change in _edits(decoder, bases):
         if getattr(module, name, None) is not None:
             changes.setdefault((module, name), []).append(change)
     return changes
 
 
-def _changed(old: Tensor, changes: list[Any]) -> Tensor:
+def _changed(old: Tensor, changes: list[Change]) -> Tensor:
     """In float32 at least, so that a 16-bit weight is rounded only once."""
     new = old.data.to(working_type(old.dtype))
     with full_precision():

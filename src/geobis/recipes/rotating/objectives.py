@@ -62,7 +62,7 @@ class Directions:
         self._rows = rows
         self._draws = draws
         self._sizes = _sizes(rows)
-        self._sums = self._sizes.double().pow(EMPHASIS).cumsum(0)
+        self._sums = self._sizes.pow(EMPHASIS).cumsum(0)
         #: How much the loss minds a relative error in these rows.
         self.importance = float(self._sizes.square().mean())
 

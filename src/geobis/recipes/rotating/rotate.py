@@ -95,12 +95,16 @@ def rotate_model(
         check_outputs(decoder, chosen, windows[0])
         if steps or quantiser:
             contest = Contest(Trials(decoder, held_out, online), quantiser, formats)
-            candidates = {"Hadamard": chosen} if quantiser else {}
+            candidates = {}
             if steps:
                 learner = Learner(decoder, Samples(decoder, windows, seed, bar), steps, seed, bar)
-                candidates |= learner.candidates(chosen, formats, down_hadamard)
+                candidates = learner.candidates(chosen, formats, down_hadamard)
                 # Its samples make room for the trials' copies.
                 del learner
+                chosen = chosen._replace(passages=candidates["scales for weights"].passages)
+            if quantiser:
+                # It suits GPTQ, which simulated rounding cannot show.
+                candidates["Hadamard"] = chosen
             for name, bases in bar(candidates.items(), "Trials"):
                 contest.enter(name, bases)
             chosen = contest.best

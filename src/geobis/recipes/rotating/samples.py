@@ -1,7 +1,7 @@
 """A bounded sample of what a decoder's layers take in, and of how much the loss minds an error."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from geobis.recipes.rotating.bases import mapped
 from geobis.recipes.rotating.decoders import Branch, Decoder
 from geobis.recipes.rotating.objectives import Directions, Draws
 
 # Of each kind, a branch keeps the rows of about this many tokens.
 KEPT_ROWS = 1024
-#: Takes a module's inputs, its outputs and their gradients, with a row for each token.
-Note = Callable[[Tensor, Tensor, Tensor], None]
 
 
 class Samples:
@@ -41,47 +40,64 @@ class Samples:
             starts: list[Tensor] = []
             stack.enter_context(decoder.table.register_forward_hook(partial(_start, starts)))
             for number, branch in enumerate(decoder.branches):
-                for module, note in self._notes(number, branch):
-                    stack.enter_context(module.register_forward_hook(partial(_on_gradient, note)))
+                for module, hook in self._hooks(number, branch):
+                    stack.enter_context(module.register_forward_hook(hook))
             for window in bar(windows, "Sampling"):
                 _backward(decoder, window, starts)
         while self._parts:
             key, parts = self._parts.popitem()
             self.rows[key] = torch.cat(parts)
 
-    def _notes(self, number: int, branch: Branch) -> list[tuple[nn.Module, Note]]:
-        notes: list[tuple[nn.Module, Note]] = [(branch.module, partial(self._output, number))]
+    def _hooks(self, number: int, branch: Branch) -> Iterator[tuple[nn.Module, Any]]:
+        """Each forward hook leaves a function that takes the gradient of the module's outputs."""
+        yield branch.module, partial(self._output, number)
         if branch.norm:
-            notes.append((branch.norm.module, partial(self._stream, number, branch.norm)))
+            yield branch.norm.module, partial(self._stream, number, branch.norm.scales)
         if branch.passage:
-            target = branch.passage.target
-            notes.append((target, partial(self._passage, number, target)))
+            yield branch.passage.target, partial(self._passage, number)
         for module, _ in branch.readers + branch.writers:
             if isinstance(module, nn.Linear):
-                notes.append((module, partial(self._powers, module)))
-        return notes
+                yield module, self._powers
 
     def _keep(self, kind: str, number: int, rows: Tensor, others: Tensor) -> None:
         sized = Directions(rows * others.square().mean(1, keepdim=True).sqrt(), self._draws)
         self._parts[kind, number].append(sized.fewer(-(-len(rows) // self._stride)).bfloat16())
 
-    def _stream(self, number: int, norm: Any, inputs: Tensor, _: Tensor, slopes: Tensor) -> None:
-        normalise = nn.functional.layer_norm if self._centres else nn.functional.rms_norm
-        rows = normalise(inputs, inputs.shape[1:], eps=1e-6)
-        if (scales := norm.scales) is not None:
-            slopes = slopes * scales.float()
-            if (bias := getattr(norm.module, "bias", None)) is not None:
-                rows = rows + (bias / scales).float()
-        self._keep("stream", number, rows, slopes)
+    def _stream(
+        self, number: int, scales: Tensor | None, norm: Any, inputs: tuple[Tensor], output: Tensor
+    ) -> None:
+        def note(slopes: Tensor) -> None:
+            normalise = nn.functional.layer_norm if self._centres else nn.functional.rms_norm
+            rows = normalise(_rows(inputs[0]), slopes.shape[-1:], eps=1e-6)
+            if scales is not None and getattr(norm, "bias", None) is not None:
+                rows = rows + norm.bias / scales.to(rows)
+            self._keep("stream", number, rows, mapped(_rows(slopes), scales))
 
-    def _passage(self, number: int, layer: Any, inputs: Tensor, _: Tensor, slopes: Tensor) -> None:
-        self._keep("passage", number, inputs, slopes * layer.weight.float().norm(dim=1))
+        output.register_hook(note)
 
-    def _output(self, number: int, _: Tensor, outputs: Tensor, slopes: Tensor) -> None:
-        self._keep("output", number, slopes, outputs)
+    def _passage(self, number: int, layer: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        def note(slopes: Tensor) -> None:
+            gains = layer.weight.float().norm(dim=1)
+            self._keep("passage", number, _rows(inputs[0]), _rows(slopes) * gains)
 
-    def _powers(self, layer: nn.Module, _: Tensor, __: Tensor, slopes: Tensor) -> None:
-        self.powers[layer] += slopes.square().sum(0)
+        output.register_hook(note)
+
+    def _output(self, number: int, module: nn.Module, _: object, output: Any) -> None:
+        # Attention also returns its weights.
+        output = output[0] if isinstance(output, tuple) else output
+        sizes = _rows(output).square().mean(1, keepdim=True).sqrt()
+        output.register_hook(lambda slopes: self._keep("output", number, _rows(slopes), sizes))
+
+    def _powers(self, layer: nn.Module, _: object, output: Tensor) -> None:
+        def note(slopes: Tensor) -> None:
+            self.powers[layer] += _rows(slopes).square().sum(0)
+
+        output.register_hook(note)
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    """One for each token."""
+    return tensor.detach().flatten(0, -2).float()
 
 
 def _start(starts: list[Tensor], module: nn.Module, _: object, output: Tensor) -> Tensor:
@@ -98,14 +114,3 @@ def _backward(decoder: Decoder, window: Tensor, starts: list[Tensor]) -> None:
     if not torch.autograd.grad(loss, starts[0])[0].isfinite().all():
         raise ValueError("model's gradients are not finite. Load it in bfloat16 or float32.")
     starts.clear()
-
-
-def _on_gradient(note: Note, module: nn.Module, inputs: tuple[Tensor, ...], output: Any) -> None:
-    output = output[0] if isinstance(output, tuple) else output
-    # Attention takes its inputs by name, and no note needs those.
-    values = [each.detach() for each in (inputs[0] if inputs else output, output)]
-
-    def as_rows(tensor: Tensor) -> Tensor:
-        return tensor.flatten(0, -2).float()
-
-    output.register_hook(lambda slopes: note(*map(as_rows, (*values, slopes))))
