@@ -99,11 +99,11 @@ class Learner:
             passages = self.passages(random, formats, block)
             found["scales for activations"] = Bases(None, self.norms(None, formats), passages)
         if self._decoder.stream_turns:
-            stream = self.stream(torch.eye(self._decoder.table.weight.shape[1]), formats)
+            stream = self.stream(formats)
             found["learnt rotation"] = Bases(stream, self.norms(stream, formats), passages)
         return found
 
-    def stream(self, start: Tensor, formats: Formats) -> Tensor:
+    def stream(self, formats: Formats) -> Tensor:
         """Each step draws one layer that reads and one that writes, by their importance."""
         readers = list(self._readers.items())
         reading = torch.tensor([each.inputs.importance for _, each in readers]).cumsum(0)
@@ -123,7 +123,10 @@ class Learner:
             read = rounding_cost(weights, inputs, formats)
             return read.to(rotation) + writers_share * written.to(rotation)
 
-        start = start.to(self._decoder.table.weight.device, torch.float32)
+        # A trained stream keeps its outliers on a few axes, where the norms' scales can shrink
+        # them.
+        table = self._decoder.table.weight
+        start = torch.eye(table.shape[1], dtype=torch.float32, device=table.device)
         steps = self._bar(range(self._steps), "The stream")
         return _allowed(self._decoder, self._descend(start, objective, steps))
 
@@ -159,16 +162,15 @@ class Learner:
         weights, inputs = product.draw(4 * ROWS)
         # The values' own weights are rounded in the new basis too, so they count as its inputs do.
         columns = passage.source.weight.data[passage.rows].T.float()
-        sides = [weights], [inputs, nn.functional.normalize(columns)]
-        balance = balancing_matrices(*sides, *start.shape[:2])
+        columns = nn.functional.normalize(columns)
+        balance = balancing_matrices([weights], [inputs, columns], *start.shape[:2])
         inverse = dual(balance)
 
         def objective(rotations: Tensor) -> Tensor:
             weights, inputs = product.draw()
             weights = mapped(weights, inverse.to(rotations) @ rotations)
-            return rounding_cost(
-                weights, mapped(inputs, balance.to(rotations) @ rotations), formats
-            )
+            inputs = mapped(inputs, balance.to(rotations) @ rotations)
+            return rounding_cost(weights, inputs, formats)
 
         return balance @ self._descend(start.to(inputs), objective, range(self._few_steps))
 
