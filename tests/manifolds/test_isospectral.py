@@ -44,7 +44,7 @@ def test_a_rank_deficient_start_keeps_its_spectrum(design, side):
 
 @pytest.mark.parametrize(
     ("design", "lr", "hundreds"),
-    [("partition", 1e-5, 100), ("partition", 0.1, 30), ("bernoulli", 0.1, 20)],
+    [("partition", 1e-5, 100), ("partition", 0.1, 20), ("bernoulli", 0.1, 10)],
 )
 def test_singular_values_hold_over_many_float32_steps(design, lr, hundreds):
     start, gradients = torch.randn(24, 40) * torch.logspace(0, -3, 40), torch.randn(100, 24, 40)

@@ -118,5 +118,5 @@ if __name__ == "__main__":
     for manifold in ("sphere", "lorentz", "poincare"):
         found[manifold] = copies_in_a_step((100_000, 32), manifold=manifold)
     for options in GROWING:
-        found[str(options)] = [copies_or_refusal((rows, 32), options) for rows in (3000, 30_000)]
+        found[str(options)] = [copies_or_refusal((rows, 32), options) for rows in (2400, 24_000)]
     print(json.dumps(found))
