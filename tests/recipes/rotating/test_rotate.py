@@ -189,6 +189,7 @@ def failing(model):
         (partial(steered, torch.bfloat16), [TOKENS], {}, "logits would change"),
         (partial(sharing, "weight"), [TOKENS], {}, "shares model.layers.0.mlp.down_proj.weight"),
         (partial(sharing, "module"), [TOKENS], {}, "shares model.layers.0.mlp.down_proj.weight"),
+        (lambda: rotated(decoder(), 0, down_hadamard=16), [TOKENS], {}, "already has a transform"),
         (adapted, [TOKENS], {}, "merge_and_unload"),
         (
             lambda: rotate_language_model.quantise_(decoder(), "W4A16", 16),

@@ -85,6 +85,8 @@ def decoder_of(model: Any) -> Decoder:
 
 
 def _check_whole(model: nn.Module) -> None:
+    if hasattr(model, "transform_config"):
+        raise ValueError("model already has a transform, as from down_hadamard. Give the original.")
     for name, module in model.named_modules():
         if hasattr(module, "base_layer"):
             raise ValueError(f"model has an adapter at {name}. Call merge_and_unload() first.")
