@@ -47,6 +47,12 @@ def transposed(tensor):
     return tensor.detach().T.contiguous().T
 
 
+def transposed_in_place(tensor):
+    """The same values at the same address, laid out by columns."""
+    values = tensor.clone()
+    return tensor.view(tensor.shape[::-1]).T.copy_(values)
+
+
 def assign(holders, attribute, change):
     for holder in holders:
         setattr(holder, attribute, change(getattr(holder, attribute)))
@@ -83,6 +89,7 @@ def set_option(**options):
 CHANGES = {
     "weights moved": lambda weights, _: assign(weights, "data", torch.clone),
     "weights transposed": lambda weights, _: assign(weights[1::2], "data", transposed),
+    "weights laid out anew": lambda weights, _: assign(weights[1::2], "data", transposed_in_place),
     "weights negated by a bit": lambda weights, _: assign(weights, "data", torch._neg_view),
     "weights tied": lambda weights, _: setattr(weights[1], "data", weights[0].data),
     "weights written": lambda weights, _: weights[0].detach().neg_(),
