@@ -19,8 +19,8 @@ from geobis.optim.tiled.whiteners import OwnWhiteners
 JOB, STEPS = Job("Llama", width=256, layers=4), 5
 
 
-def _bytes_sent(action: Callable[[], object]) -> int:
-    """By all processes together."""
+def bytes_sent(action: Callable[[], object]) -> int:
+    """By all processes together, as the operating system counts them."""
 
     def written() -> int:
         distributed.barrier()
@@ -45,9 +45,9 @@ def _measure(rank: int, size: int, folder: str, results: Any) -> None:
             twin.grad = torch.randn_like(twin)
             weight.grad = distribute_tensor(twin.grad, mesh, weight.placements)
         alone.step()
-        sent = _bytes_sent(optimizer.step)
+        sent = bytes_sent(optimizer.step)
     gathered: list[torch.Tensor] = []
-    gather = _bytes_sent(lambda: gathered.extend(w.full_tensor() for w in sharded.parameters()))
+    gather = bytes_sent(lambda: gathered.extend(w.full_tensor() for w in sharded.parameters()))
     first, expected, found = (
         torch.nn.utils.parameters_to_vector(each).detach()
         for each in (start.parameters(), whole.parameters(), gathered)

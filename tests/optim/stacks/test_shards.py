@@ -19,6 +19,7 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.testing import assert_close
 
 import geobis
+from benchmarks.muon.sharded import bytes_sent
 from geobis.layout import is_sharded
 from tests.support import after, assert_identical, orthogonality_error, orthonormal
 
@@ -45,19 +46,6 @@ def sharded(starts, gradients, mesh, optimizer=geobis.Adam, **options):
     for weight, gradient in zip(weights, gradients, strict=True):
         weight.grad = cut(gradient, mesh)
     return weights, optimizer(weights, **options)
-
-
-def bytes_sent(action):
-    """By all processes together, as the operating system counts them."""
-
-    def written():
-        distributed.barrier()
-        return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
-
-    before = written()
-    action()
-    distributed.all_reduce(sent := torch.tensor(written() - before))
-    return int(sent)
 
 
 def check_what_a_step_sends(mesh):

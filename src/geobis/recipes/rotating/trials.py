@@ -84,17 +84,16 @@ class Trials:
     def __init__(self, decoder: Decoder, windows: list[Tensor], online: Any) -> None:
         """`online` is a transform that each changed model gets too, or None."""
         self.decoder = decoder
-        self._model = decoder.model
         self._windows = windows
         self._online = online
-        self._exact = [self._predictions(self._model, ids).half().cpu() for ids in windows]
-        self.unquantised = self._score(self._model)
+        self._exact = [self._predictions(decoder.model, ids).half().cpu() for ids in windows]
+        self.unquantised = self._score(decoder.model)
 
     def run(self, bases: Bases, quantiser: Quantiser) -> Score:
         """On a copy of the model."""
         # An earlier quantised copy may hold cycles of references.
         gc.collect()
-        model = copy.deepcopy(self._model)
+        model = copy.deepcopy(self.decoder.model)
         if bases is not UNTOUCHED:
             fold_(decoder_of(model), bases)
             if self._online:
