@@ -1,7 +1,5 @@
 """The default design against the others, on problems of several kinds."""
 
-import math
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +11,7 @@ from torch import Tensor, nn
 import geobis
 from benchmarks.mnist import run_task
 from benchmarks.page import figure, publish, table
-from benchmarks.racing import Run, Side, race
+from benchmarks.racing import Run, Side, race, run_until
 from geobis.experiments.settings import MLP, Copy
 from geobis.experiments.supervised.data import load_images
 
@@ -26,26 +24,6 @@ DESIGNS: dict[str, dict[str, Any]] = {
     "cells of 64": {"cell_size": 64},
     "bernoulli": {"design": "bernoulli"},
 }
-
-
-def _train(
-    optimizer: geobis.Adam,
-    loss: Callable[[], Tensor],
-    done: Callable[[], bool],
-    most: int,
-    every: int,
-) -> Run:
-    seconds = 0.0
-    for step in range(1, most + 1):
-        begin = time.perf_counter()
-        optimizer.zero_grad()
-        loss().backward()
-        optimizer.step()
-        seconds += time.perf_counter() - begin
-        with torch.no_grad():
-            if step % every == 0 and done():
-                return Run(step, seconds)
-    return Run(math.inf, math.inf)
 
 
 def _command_task(
@@ -77,7 +55,7 @@ def _classifier(
             model(images.validation).argmax(1) == images.validation_labels
         ).float().mean() >= 0.96
 
-    return _train(optimizer, loss, done, most, 10)
+    return run_until(optimizer, loss, done, most, 10)
 
 
 def _pca(options: Any, data_dir: Path | None, lr: float, seed: int, most: int) -> Run:
@@ -87,7 +65,7 @@ def _pca(options: Any, data_dir: Path | None, lr: float, seed: int, most: int) -
     best = torch.linalg.eigvalsh(covariance)[-16:].sum()
     torch.manual_seed(seed)
     basis = nn.Parameter(geobis.project_(torch.randn(784, 16)))
-    return _train(
+    return run_until(
         geobis.Adam([basis], lr, **options),
         lambda: -(data.index_select(0, torch.randint(len(data), (128,))) @ basis).square().mean(),
         lambda: bool((basis * (covariance @ basis)).sum() >= 0.98 * best),
@@ -108,7 +86,9 @@ def _procrustes(
         return (weight - target).square().sum()
 
     goal = 1e-3 * loss().item()
-    return _train(geobis.Adam([weight], lr, **options), loss, lambda: bool(loss() <= goal), most, 1)
+    return run_until(
+        geobis.Adam([weight], lr, **options), loss, lambda: bool(loss() <= goal), most, 1
+    )
 
 
 # For each problem: how to run it, a first guess at the rate, and the most steps.

@@ -6,11 +6,14 @@ Tuning counts steps, not seconds, so its results hold on any machine. They are k
 
 import json
 import math
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
+
+import torch
 
 TUNING = Path(__file__).with_name("tuning.json")
 RACE_SEEDS = (0, 1, 2)
@@ -24,6 +27,27 @@ class Run(NamedTuple):
     seconds: float
     error: float = 0.0
     curve: Sequence[tuple[float, float]] = ()
+
+
+def run_until(
+    optimizer: torch.optim.Optimizer,
+    loss: Callable[[], torch.Tensor],
+    done: Callable[[], bool],
+    most: int,
+    every: int,
+) -> Run:
+    """Train for at most so many steps. `done` is asked now and then, off the clock."""
+    seconds = 0.0
+    for step in range(1, most + 1):
+        begin = time.perf_counter()
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+        seconds += time.perf_counter() - begin
+        with torch.no_grad():
+            if step % every == 0 and done():
+                return Run(step, seconds)
+    return Run(math.inf, math.inf)
 
 
 @dataclass(frozen=True)

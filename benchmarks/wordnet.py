@@ -7,7 +7,6 @@ from statistics import fmean
 from typing import Any
 
 import geoopt
-import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 import geobis
 from benchmarks.page import figure, publish, table
 from benchmarks.racing import RACE_SEEDS, TUNING_SEEDS, climb
+from examples.spd_tree import read_pairs
 
 DIMENSIONS, EPOCHS, BURN_IN, BATCH, NEGATIVES = 5, 120, 10, 256, 50
 #: Each side's library and rule, and where the search for its rate starts.
@@ -23,12 +23,6 @@ SIDES = {
     "geobis.Adam": (geobis.Adam, 0.03),
     "geoopt's RiemannianSGD": (geoopt.optim.RiemannianSGD, 0.1),
 }
-
-
-def read_pairs(data_dir: Path) -> Tensor:
-    """Each noun's number, and that of one of its ancestors."""
-    names = np.loadtxt(data_dir / "wordnet" / "mammal_closure.tsv", str, encoding="utf-8-sig")
-    return torch.from_numpy(np.unique(names, return_inverse=True)[1].reshape(-1, 2))
 
 
 def related(pairs: Tensor) -> Tensor:
@@ -95,7 +89,7 @@ def tuned(name: str, pairs: Tensor) -> float:
 def main(data_dir: Path | None) -> None:
     if data_dir is None:
         raise SystemExit("Give --data-dir a folder with wordnet/mammal_closure.tsv.")
-    pairs, rows = read_pairs(data_dir), []
+    pairs, rows = read_pairs(data_dir / "wordnet" / "mammal_closure.tsv"), []
     rates = {name: tuned(name, pairs) for name in SIDES}
     races = [
         [train(pairs, SIDES[name][0], lr, seed) for name, lr in rates.items()]

@@ -16,6 +16,7 @@ CPU, GPU = "tests/kernels/test_cpu.py", "tests/kernels/test_gpu.py"
 MUON, SCALES = "tests/optim/rules/test_muon.py", "tests/optim/sampled/test_scales.py"
 LENDING, CACHE = "tests/kernels/test_lending.py", "tests/optim/test_cache.py"
 FIXED_NORM, RESTING = "tests/optim/tiled/test_fixed_norm.py", "tests/optim/rules/test_resting.py"
+RECURRENCE = "tests/nn/test_recurrence.py"
 # A file, what it says, a slightly wrong version, and the tests that must fail.
 MUTATIONS = [
     (
@@ -24,6 +25,7 @@ MUTATIONS = [
         "(1.00001 - self.second_decay) ** 0.5",
         FORMULAS,
     ),
+    ("kernels/cpu/recurrence.py", "-passed if state < 0 else passed", "passed", RECURRENCE),
     ("optim/rules/adam.py", "PACE_FACTOR = 0.4", "PACE_FACTOR = 0.41", FORMULAS),
     ("optim/rules/adam.py", "NOISELESS_FALL = 10.0", "NOISELESS_FALL = 10.1", FORMULAS),
     ("optim/rules/sgd.py", "Mix(self.decay**2,", "Mix(self.decay,", FORMULAS),

@@ -16,6 +16,7 @@ from examples import (
     orthogonal_rnn,
     pca,
     pose_graph,
+    spd_tree,
 )
 
 
@@ -36,6 +37,11 @@ def test_the_language_model_beats_the_frequencies_of_its_bytes():
     shares = [text.count(byte) / len(text) for byte in set(text)]
     entropy = -sum(share * math.log(share) for share in shares)
     assert language_model.main(steps=100, width=64)["after"] < 0.8 * entropy
+
+
+def test_the_spd_table_brings_ancestors_near():
+    start, end = spd_tree.main(steps=120).values()
+    assert end < 0.6 * start
 
 
 def test_pca_agrees_with_scikit_learn():

@@ -108,7 +108,7 @@ def blocks_at(name, point, gradient, plan):
 def each_block(name, point, gradient, plan):
     """Every block as a tangent vector, read off a tiny move along it alone."""
     vectors = []
-    for index in range(len(point) * plan.block_count):
+    for index in range(plan.budget_count * plan.block_count):
         blocks = blocks_at(name, point, gradient, plan)
         blocks.move(torch.tensor([index]), torch.tensor([TINY], dtype=torch.float64))
         vectors.append((point - blocks.point) / TINY)
@@ -170,7 +170,7 @@ def test_a_frame_has_the_gradient_and_its_norm(name):
 def test_points_stay_on_the_manifold_in_float32(name, shape, plan):
     point, gradient = problem(name, shape, torch.float32)
     for size, retraction in product([0.0, 1e-20, 1.0, 30.0, 1e20], MANIFOLDS[name].retractions):
-        for drawn in (None, 1, len(point) * plan.block_count):
+        for drawn in (None, 1, plan.budget_count * plan.block_count):
             blocks = blocks_at(name, point, gradient * size, replace(plan, retraction=retraction))
             assert blocks.norms().isfinite().all()
             if drawn is None:

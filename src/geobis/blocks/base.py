@@ -42,7 +42,7 @@ class Blocks(ABC):
     @cached_property
     def count(self) -> int:
         """The number of blocks in each matrix. A sparse gradient has fewer than the plan."""
-        return block_count(self.plan.blocks, self.block_size, self.rows, self.points.columns)
+        return block_count(self.plan.blocks, self.block_size, self.points.shape)
 
     @cached_property
     def point(self) -> Tensor:

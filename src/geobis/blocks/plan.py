@@ -1,6 +1,7 @@
 """How one view of a weight is stepped, with no option left at "auto"."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,16 +27,22 @@ STORED_FIELDS = (
 )
 
 
-def block_count(kind: str, block_size: int, rows: int, columns: int) -> int:
-    """The number of blocks of this kind in one matrix."""
+def block_count(kind: str, block_size: int, shape: Sequence[int]) -> int:
+    """The number of blocks of this kind in one matrix of a stack, or of whole ones in the stack."""
+    matrices, rows, columns = shape
     if kind == "whole":
-        return 1
+        return matrices
     if kind == "givens":
         return pair_count(rows)
     if kind == "matchings":
         return rows - 1 + rows % 2 if rows > 1 else 0
     length = columns if kind == "columns" else rows
     return math.ceil(length / block_size)
+
+
+def budget_count(kind: str, layout: Layout) -> int:
+    """Each matrix has a budget of its own, unless the blocks are whole matrices."""
+    return 1 if kind == "whole" else layout.count
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,9 +94,13 @@ class Plan:
 
     @cached_property
     def block_count(self) -> int:
-        """The number of blocks in each matrix."""
-        _, rows, columns = self.layout.oriented
-        return block_count(self.blocks, self.block_size, rows, columns)
+        """The number of blocks that a budget is spent on."""
+        return block_count(self.blocks, self.block_size, self.layout.oriented)
+
+    @property
+    def budget_count(self) -> int:
+        """How many times a step spends the budget."""
+        return budget_count(self.blocks, self.layout)
 
     @cached_property
     def tile_count(self) -> int:

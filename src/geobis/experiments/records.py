@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import platform
 from importlib import metadata
 from pathlib import Path
@@ -12,6 +11,7 @@ import torch
 from pydantic import ValidationError
 
 from geobis.experiments import replicas
+from geobis.experiments.checkpoints import checkpoint_path, write_whole
 from geobis.experiments.errors import InputError
 from geobis.experiments.grids import Run
 from geobis.experiments.results import Measured, Result
@@ -38,7 +38,7 @@ def record_path(folder: Path, run: Run) -> Path:
 
 
 def write_record(path: Path, run: Run, position: int, result: Result, jobs: int) -> None:
-    """Write all of the record or none of it, whenever the process is stopped."""
+    """The record takes the place of the run's checkpoint."""
     packages = ["geobis", "torch", "numpy", "numba"]
     if isinstance(run.settings, Evolution):
         packages.append("gymnasium")
@@ -60,12 +60,8 @@ def write_record(path: Path, run: Run, position: int, result: Result, jobs: int)
         },
         result=result,
     )
-    unfinished = path.with_suffix(f".{os.getpid()}.partial")
-    with unfinished.open("w", encoding="utf-8") as file:
-        file.write(record.model_dump_json(indent=1))
-        file.flush()
-        os.fsync(file.fileno())
-    unfinished.replace(path)
+    write_whole(path, lambda file: file.write(record.model_dump_json(indent=1).encode()))
+    checkpoint_path(path).unlink(missing_ok=True)
 
 
 def read_record(path: Path) -> Record:

@@ -3,9 +3,11 @@
 import math
 import time
 from collections.abc import Callable
+from typing import Any, Protocol
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from geobis.experiments.checkpoints import Checkpoint
 from geobis.experiments.settings import Settings
 
 
@@ -63,30 +65,53 @@ def meets(metric: str, point: Point, target: float) -> bool:
     return point.score <= target if lower_is_better(metric) else point.score >= target
 
 
+class Learner(Protocol):
+    """A run's model, with all else that changes as it trains."""
+
+    metric: str
+
+    def advance(self, step: int) -> None: ...
+
+    def evaluate(self) -> float: ...
+
+    def cpu_clock(self) -> float: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
 def trace(
-    settings: Settings,
-    metric: str,
-    advance: Callable[[int], None],
-    evaluate: Callable[[], float],
-    observer: Observer | None = None,
-    cpu_clock: Callable[[], float] = time.process_time,
+    settings: Settings, learner: Learner, checkpoint: Checkpoint, observer: Observer | None = None
 ) -> list[Point]:
-    """Call `advance` with steps 1, 2, … until the last step or the target; return the curve."""
-    curve = [Point(step=0, seconds=0, cpu_seconds=0, score=evaluate())]
-    seconds = cpu_seconds = 0.0
-    for step in range(1, settings.steps + 1):
+    """Train until the last step or the target, from the checkpoint if any. Return the curve."""
+    if checkpoint.stored:
+        learner.load_state_dict(checkpoint.stored["learner"])
+        curve = [Point(**point) for point in checkpoint.stored["curve"]]
+    else:
+        curve = [Point(step=0, seconds=0, cpu_seconds=0, score=learner.evaluate())]
+    seconds = curve[-1].seconds
+    cpu_seconds = curve[-1].cpu_seconds
+
+    def contents() -> dict[str, Any]:
+        return {"learner": learner.state_dict(), "curve": [point.model_dump() for point in curve]}
+
+    for step in range(curve[-1].step + 1, settings.steps + 1):
         started = time.perf_counter()
-        cpu_started = cpu_clock()
-        advance(step)
+        cpu_started = learner.cpu_clock()
+        learner.advance(step)
         seconds += time.perf_counter() - started
-        cpu_seconds += cpu_clock() - cpu_started
+        cpu_seconds += learner.cpu_clock() - cpu_started
 
         point = None
         if step % settings.evaluate_every == 0 or step == settings.steps:
-            point = Point(step=step, seconds=seconds, cpu_seconds=cpu_seconds, score=evaluate())
+            score = learner.evaluate()
+            point = Point(step=step, seconds=seconds, cpu_seconds=cpu_seconds, score=score)
             curve.append(point)
         if observer:
             observer(step, point)
-        if point and settings.target is not None and meets(metric, point, settings.target):
+        if point and settings.target is not None and meets(learner.metric, point, settings.target):
             break
+        if point:
+            checkpoint.save_if_due(contents)
     return curve

@@ -11,6 +11,7 @@ from rich.markup import escape
 from rich.progress import MofNCompleteColumn, Progress
 
 from geobis.experiments import replicas
+from geobis.experiments.checkpoints import checkpoint_path
 from geobis.experiments.errors import InputError
 from geobis.experiments.grids import Run
 from geobis.experiments.records import read_record, record_path, write_record
@@ -36,16 +37,25 @@ def open_progress(console: Console) -> Progress:
 
 
 def _measure(
-    settings: Settings, data_dir: Path | None, workers: int = 1, observer: Observer | None = None
+    settings: Settings,
+    data_dir: Path | None,
+    kept_at: Path | None,
+    workers: int = 1,
+    observer: Observer | None = None,
 ) -> Result:
     if isinstance(settings, Evolution):
-        return evolve(settings, workers, observer)
+        return evolve(settings, workers, observer, kept_at)
     assert isinstance(settings, Supervised)
-    return train(settings, data_dir, observer)
+    return train(settings, data_dir, observer, kept_at)
 
 
 def carry_out(
-    settings: Settings, title: str, progress: Progress, data_dir: Path | None, workers: int
+    settings: Settings,
+    title: str,
+    progress: Progress,
+    data_dir: Path | None,
+    workers: int,
+    kept_at: Path | None = None,
 ) -> Result:
     bar = progress.add_task(escape(title), total=settings.steps)
 
@@ -53,7 +63,7 @@ def carry_out(
         description = escape(f"{title}: {point.score:.4g}") if point else None
         progress.update(bar, completed=step, description=description)
 
-    result = _measure(settings, data_dir, workers, observer)
+    result = _measure(settings, data_dir, kept_at, workers, observer)
     progress.remove_task(bar)
     return result
 
@@ -68,6 +78,7 @@ def reproduce(
 ) -> list[Path]:
     """Carry out each run that has no record yet. Return the paths of all the runs' records."""
     paths = [record_path(folder, run) for run in runs]
+    kept = [checkpoint_path(path) for path in paths]
     jobs = _count_jobs(runs, workers, jobs)
     if replicas.rank() == 0:
         _check_writable(paths[0].parent)
@@ -86,11 +97,16 @@ def reproduce(
     _rehearse(waiting.values(), data_dir)
     with open_progress(console) as progress, pool_of(jobs) as pool:
         finished: Iterable[tuple[int, Result]] = (
-            (position, carry_out(run.settings, run.title, progress, data_dir, workers))
+            (
+                position,
+                carry_out(run.settings, run.title, progress, data_dir, workers, kept[position]),
+            )
             for position, run in waiting.items()
         )
         if pool:
-            started = {pool.submit(_measure, r.settings, data_dir): p for p, r in waiting.items()}
+            started = {
+                pool.submit(_measure, r.settings, data_dir, kept[p]): p for p, r in waiting.items()
+            }
             finished = ((started[each], each.result()) for each in as_completed(started))
         description = escape(runs[0].experiment)
         for position, result in progress.track(finished, len(waiting), description=description):

@@ -20,6 +20,7 @@ DataName = Literal["digits", "mnist", "cifar10", "cifar10-first-batch"]
 OptimizerName = Literal[
     "adam",
     "sgd",
+    "sgd-adam",
     "muon",
     "unconstrained",
     "unconstrained-fused",

@@ -133,3 +133,18 @@ class Backend(Protocol):
         If `expected`, the expected number of drawn blocks, is given, the list may be padded with
         −1.
         """
+
+    def advance_states(self, tape: Tensor, weights: Tensor, bias: Tensor, signed: bool) -> None:
+        """Take an RNN through time. `tape[t]` has each sequence's state, and then its input.
+
+        The first state and the inputs are given. Each next state is the activation of
+        `tape[t] @ weights.T`: modReLU if `signed`, and otherwise ReLU.
+        """
+
+    def retrace_states(
+        self, tape: Tensor, recurrent: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The gradients of what entered each activation, and of the bias.
+
+        `upstream` has the loss's own gradients for as many of the final states as it is long.
+        """

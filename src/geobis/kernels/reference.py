@@ -353,3 +353,22 @@ def draw_independently(
 ) -> Tensor:
     uniform = random_bits(key, scores.numel(), scores).view_as(scores).to(level.dtype) * 2.0**-53
     return (uniform < fill(scores, level[:, None], floor[:, None])).flatten().nonzero()[:, 0]
+
+
+def advance_states(tape: Tensor, weights: Tensor, bias: Tensor, signed: bool) -> None:
+    for entering, state in zip(tape, tape[1:, :, : len(bias)], strict=False):
+        with torch.autocast(tape.device.type, enabled=False):
+            total = entering @ weights.T
+        state.copy_(total.sign() * (total.abs() + bias).relu() if signed else (total + bias).relu())
+
+
+def retrace_states(tape: Tensor, recurrent: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    signs = tape[1:, :, : len(recurrent)].sign()
+    errors = torch.zeros_like(signs)
+    errors[-len(upstream) :] = upstream
+    for time in reversed(range(len(errors))):
+        # Both activations have the slope 1 wherever their output is not 0.
+        errors[time].mul_(signs[time].abs())
+        if time:
+            errors[time - 1].addmm_(errors[time], recurrent)
+    return errors, (errors * signs).sum((0, 1))

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from functools import partial
+from functools import cached_property
 from typing import ClassVar
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from geobis.blocks.base import Blocks
 from geobis.blocks.plan import Plan
 from geobis.blocks.probes import Count
-from geobis.blocks.whole import Whole
+from geobis.blocks.whole import EVERY, Chosen, Whole, nonzero_matrices
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Direction
 from geobis.manifolds.base import Frame, Manifold
@@ -21,16 +21,20 @@ LARGEST_COORDINATE = 1e30
 
 
 class _FramedPoints(Matrices):
-    """Points with their frame, so that a step computes that frame once."""
+    """Points whose frames a step computes at most once, and only if it needs all of them."""
 
-    def __init__(self, points: Matrices, frame: Frame) -> None:
+    def __init__(self, points: Matrices, manifold: Manifold) -> None:
         super().__init__(points.parts, points.shape)
-        self.frame = frame
+        self.manifold = manifold
+
+    @cached_property
+    def frame(self) -> Frame:
+        return self.manifold.frame(self.tensor)
 
 
-def _frame_of(points: Matrices) -> Frame:
+def _frame_of(points: Matrices, chosen: Chosen = EVERY) -> Frame:
     assert isinstance(points, _FramedPoints)
-    return points.frame
+    return points.frame if chosen is EVERY else points.manifold.frame(points.tensor[chosen])
 
 
 class DenseManifold(Manifold):
@@ -49,21 +53,31 @@ class DenseManifold(Manifold):
         """The dimension of one matrix's tangent space."""
 
     def operands(self, points: Matrices, gradient: Matrices) -> tuple[Matrices, Matrices]:
-        frame = self.frame(points.tensor)
-        coordinates = self.coordinates(frame, gradient.read())
+        framed = _FramedPoints(points, self)
+        slopes = gradient.read()
+        chosen = nonzero_matrices(slopes)
+        coordinates = self.coordinates(_frame_of(framed, chosen), slopes[chosen])
         # A finite gradient may still overflow in the frame of a huge matrix.
         numbers = torch.view_as_real(coordinates) if coordinates.is_complex() else coordinates
         numbers.nan_to_num_().clamp_(-LARGEST_COORDINATE, LARGEST_COORDINATE)
-        return _FramedPoints(points, frame), Matrices.of(coordinates.contiguous())
+        if isinstance(chosen, Tensor):
+            coordinates = coordinates.new_zeros(slopes.shape).index_copy_(0, chosen, coordinates)
+        return framed, Matrices.of(coordinates.contiguous())
 
     def size_count(self, rows: int, columns: int) -> int:
         return 1
 
     def tangent_sizes(self, points: Matrices, vectors: Matrices, step: Count) -> Tensor:
-        return self._sizes(self.tangent(_frame_of(points), vectors.tensor))
+        return self._sizes(self._tangent_at(points, vectors))
 
     def gradient_sizes(self, points: Matrices, gradient: Matrices, step: Count) -> Tensor:
         return self._sizes(gradient.tensor)
+
+    def _tangent_at(self, points: Matrices, vectors: Matrices) -> Tensor:
+        # The base's method would not look at the frames.
+        if type(self).tangent is Manifold.tangent:
+            return vectors.tensor
+        return self.tangent(_frame_of(points), vectors.tensor)
 
     def _sizes(self, tangent: Tensor) -> Tensor:
         dimension = max(self.dimension(*tangent.shape[1:]), 1)
@@ -72,8 +86,11 @@ class DenseManifold(Manifold):
 
     def update_momentum(self, points: Matrices, direction: Direction, plan: Plan) -> Direction:
         for carried in direction.carried:
-            carried.tensor.copy_(self.tangent(_frame_of(points), carried.tensor))
+            carried.tensor.copy_(self._tangent_at(points, carried))
         return super().update_momentum(points, direction, plan)
 
     def blocks(self, points: Matrices, direction: Direction, plan: Plan) -> Blocks:
-        return Whole(points, direction, plan, partial(self.descend, _frame_of(points)))
+        def descend(chosen: Chosen, tangent: Tensor, step_sizes: Tensor) -> Tensor:
+            return self.descend(_frame_of(points, chosen), tangent, step_sizes)
+
+        return Whole(points, direction, plan, descend)

@@ -177,7 +177,7 @@ def _check_pool(group: Group) -> None:
                     "Move the others to a group of their own."
                 )
             if plan.budget != "scheduled":
-                draws += plan.layout.count * count_blocks(plan.budget, plan.block_count)
+                draws += plan.budget_count * count_blocks(plan.budget, plan.block_count)
             check_limit(plan.design, draws)
 
 

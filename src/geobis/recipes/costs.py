@@ -91,7 +91,7 @@ def _largest_budget(group: dict) -> int:
     for plan in plans_of(group):
         budgets.append(round(TIMED_SHARE * plan.block_count))
         if limit := DESIGNS[plan.design].limit:
-            budgets.append(limit // plan.layout.count // len(group["params"]))
+            budgets.append(limit // plan.budget_count // len(group["params"]))
     return min(budgets)
 
 

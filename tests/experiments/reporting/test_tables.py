@@ -4,7 +4,7 @@ import pytest
 
 from geobis.experiments.records import Record
 from geobis.experiments.reporting.intervals import geometric_interval, mean_interval
-from geobis.experiments.reporting.tables import gather_tables, log_log_slope
+from geobis.experiments.reporting.tables import gather_tables
 from geobis.experiments.results import Point, Result
 
 
@@ -37,8 +37,8 @@ def record(label, scores, metric="accuracy", moment=None, task="mlp", **settings
 def test_time_to_near_the_best_score_of_any_run(metric, fast, slow, target):
     (table,) = gather_tables([record("fast", fast, metric), record("slow", slow, metric)])
     assert table.near_best() == pytest.approx(target)
-    assert [row.time_to(target, "wall") for row in table.rows] == [2, math.inf]
-    assert table.rows[0].time_to(target, "cpu") == 1
+    assert [row.times_to(target, "wall") for row in table.rows] == [[2], [math.inf]]
+    assert table.rows[0].times_to(target, "cpu") == [1]
 
 
 def test_seeds_share_a_row_and_tasks_do_not_share_a_table():
@@ -48,14 +48,33 @@ def test_seeds_share_a_row_and_tasks_do_not_share_a_table():
     assert [row.name for row in other.rows] == ["A"]
 
 
-def test_slopes_and_ratios_compare_like_with_like():
+@pytest.mark.parametrize("rates", [lambda k: [0.1], lambda k: [k / 10], lambda k: [0.1, 0.2]])
+def test_slopes_and_twins_compare_like_with_like(rates):
+    """One rate for all, one for each budget, and an axis of rates."""
     (table,) = gather_tables(
-        [record("GeoBIS", [0], moment=64 / k**2, design="bernoulli", budget=k) for k in (2, 4)]
-        + [record("Uniform", [0], moment=64 / k, design="uniform", budget=k) for k in (2, 4)]
+        [
+            record(name, [0], moment=lr / k ** (power + seed), design=name, **keys)
+            for name, power in [("bernoulli", 2), ("uniform", 1)]
+            for k in (2, 4)
+            for lr in rates(k)
+            for seed in (0, 1)
+            for keys in [{"budget": k, "lr": lr, "seed": seed}]
+        ]
     )
-    assert [table.ratio_to_uniform_row(row) for row in table.rows] == [0.5, 0.25, None, None]
-    slopes = {label: log_log_slope(*sweep) for label, *sweep in table.budget_sweeps()}
-    assert slopes == pytest.approx({"GeoBIS": -2, "Uniform": -1})
+    half = len(table.rows) // 2
+    assert list(map(table.uniform_twin, table.rows)) == table.rows[half:] + [None] * half
+    rise = math.log2(rates(4)[0] / rates(2)[0])
+    expected = {"bernoulli": [rise - 2, rise - 3], "uniform": [rise - 1, rise - 2]}
+    sweeps = table.budget_sweeps()
+    assert len(sweeps) == half
+    for sweep in sweeps:
+        assert sweep.slopes == pytest.approx(expected[sweep.label])
+
+
+def test_a_twin_may_have_a_rate_of_its_own():
+    rows = [("bernoulli", 4, 0.1), ("uniform", 8, 0.1), ("uniform", 4, 0.03)]
+    (table,) = gather_tables([record(d, [0], design=d, budget=k, lr=lr) for d, k, lr in rows])
+    assert table.uniform_twin(table.rows[0]) is table.rows[2]
 
 
 def test_intervals_have_the_tabulated_widths():

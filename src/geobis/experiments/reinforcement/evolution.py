@@ -9,13 +9,16 @@ import itertools
 import time
 from concurrent.futures import Executor
 from functools import partial
+from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 import torch
 
 import geobis
 from geobis.experiments import replicas
+from geobis.experiments.checkpoints import Checkpoint
 from geobis.experiments.reinforcement.gradients import gradient_norms
 from geobis.experiments.reinforcement.policies import Weights, build_optimizer, build_policy
 from geobis.experiments.reinforcement.rollouts import (
@@ -34,19 +37,22 @@ from geobis.experiments.workers import pool_of
 LEAST_DEVIATION = 1e-2
 
 
-def evolve(settings: Evolution, workers: int = 1, observer: Observer | None = None) -> Result:
+def evolve(
+    settings: Evolution,
+    workers: int = 1,
+    observer: Observer | None = None,
+    kept_at: Path | None = None,
+) -> Result:
     """Train a policy, with `workers` processes playing episodes for each replica."""
     with pool_of(workers) as pool:
         warm_up_search(settings)
         search = _Search(settings, pool, workers)
-        curve = trace(
-            settings, "return", search.advance, search.evaluate, observer, search.cpu_clock
-        )
+        curve = trace(settings, search, Checkpoint(kept_at), observer)
     if "recurrent" not in search.policy:
-        return Result(metric="return", curve=curve)
+        return Result(metric=search.metric, curve=curve)
     error = geobis.constraint_error(search.policy["recurrent"])
     norms = gradient_norms(search.snapshot(), (0, 0, 0))
-    return Result(metric="return", curve=curve, constraint_error=error, gradient_norms=norms)
+    return Result(metric=search.metric, curve=curve, constraint_error=error, gradient_norms=norms)
 
 
 def warm_up_search(settings: Evolution) -> None:
@@ -73,6 +79,8 @@ def estimate_gradient(
 
 
 class _Search:
+    metric = "return"
+
     def __init__(self, settings: Evolution, pool: Executor | None, workers: int) -> None:
         self.settings = settings
         self.pool = pool
@@ -113,6 +121,22 @@ class _Search:
         # Training starts at step 1, so these starts are held out.
         trials = [Trial((0, 0, index), 0.0) for index in range(self.settings.episodes)]
         return fmean(episode.reward for episode in self._play(self.snapshot(), trials))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "policy": self.policy.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "seen": self.seen,
+            "sums": self.sums.tolist(),
+            "squares": self.squares.tolist(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.policy.load_state_dict(state["policy"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.seen = state["seen"]
+        self.sums = np.array(state["sums"])
+        self.squares = np.array(state["squares"])
 
     def snapshot(self) -> Snapshot:
         weights = {name: weight.detach().numpy().copy() for name, weight in self.policy.items()}

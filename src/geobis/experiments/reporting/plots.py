@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from geobis.experiments.reporting.intervals import geometric_interval, mean_interval
-from geobis.experiments.reporting.tables import Table, elapsed, log_log_slope
+from geobis.experiments.reporting.tables import Table, elapsed
 from geobis.experiments.results import lower_is_better
 
 UNITS = {"step": "steps", "wall": "wall seconds", "cpu": "cpu seconds"}
@@ -76,10 +76,10 @@ def _costs(clock: str, table: Table, axes: Axes) -> None:
 
 def _moments(table: Table, axes: Axes) -> None:
     sweeps = table.budget_sweeps()
-    for _, budgets, moments in sweeps:
-        axes.loglog(budgets, moments, "o-")
+    for sweep in sweeps:
+        axes.loglog(sweep.budgets, sweep.moments, "o-")
     axes.set(xlabel="budget K", ylabel="mean second moment")
-    _legend(axes, [f"{name}: slope {log_log_slope(*line):.2f}" for name, *line in sweeps])
+    _legend(axes, [f"{sweep.label}: slope {fmean(sweep.slopes):.2f}" for sweep in sweeps])
 
 
 def _gradients(table: Table, axes: Axes) -> None:

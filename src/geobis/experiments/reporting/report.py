@@ -15,7 +15,6 @@ from geobis.experiments.reporting.tables import (
     Table,
     elapsed,
     gather_tables,
-    log_log_slope,
     markdown_table,
 )
 from geobis.experiments.results import format_score
@@ -53,10 +52,11 @@ def _describe(table: Table, clock: str, shown: Callable[[str], str]) -> str:
         f"Times are medians over seeds, in {clock} seconds of training.",
         f"{NEAR_BEST} of the best {table.metric} is {format_score(table.metric, target)}.",
     ]
-    for label, budgets, moments in table.budget_sweeps():
-        slope = log_log_slope(budgets, moments)
+    for sweep in table.budget_sweeps():
+        slope, half = mean_interval(sweep.slopes)
+        found = f"{slope:.2f} ± {half:.2f}" if len(sweep.slopes) > 1 else f"{slope:.2f}"
         notes.append(
-            f"{shown(label)}: the second moment has a log-log slope of {slope:.2f} against K."
+            f"{shown(sweep.label)}: the second moment has a log-log slope of {found} against K."
         )
     body = markdown_table(header, [[row[column] for column in header] for row in rows])
     return f"## {shown(table.name)}\n\n{body}\n\n" + "".join(f"- {note}\n" for note in notes)
@@ -67,7 +67,8 @@ def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
     scores = [point.score for point in finals]
     mean, low, high = (format_score(table.metric, pick(scores)) for pick in (fmean, min, max))
     spent = row.mean("optimizer_seconds")
-    time_to_target = row.time_to(target, clock)
+    twin = table.uniform_twin(row)
+    times = row.times_to(target, clock)
     errors = [r.constraint_error for r in row.results if r.constraint_error is not None]
     return {
         "Seeds": str(len(finals)),
@@ -78,11 +79,10 @@ def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
         "Optimizer's share": _number(spent and spent / fmean(p.seconds for p in finals), ".1%"),
         "K*": _number(row.mean("scheduled_share"), ".2%"),
         "Second moment": _number(row.mean("second_moment"), ".2e"),
-        "Ratio to uniform run": _number(table.ratio_to_uniform_row(row), ".2f"),
+        "Ratio to uniform run": _ratio(row, twin, Row.second_moments),
         "Ratio on same gradients": _number(row.mean("ratio_to_uniform"), ".2f"),
-        f"Time to {NEAR_BEST} best": "never"
-        if time_to_target == math.inf
-        else f"{time_to_target:.1f}",
+        f"Time to {NEAR_BEST} best": _median_time(times),
+        "That over the uniform run's": _ratio(row, twin, lambda each: each.times_to(target, clock)),
         "Constraint error": _number(max(errors, default=None), ".0e"),
     }
 
@@ -93,16 +93,31 @@ def _against_first(table: Table, row: Row, clock: str) -> dict[str, str]:
     gain = ABSENT
     ratio = ABSENT
     scores = row.paired(first, lambda each: [result.final.score for result in each.results])
-    times = row.paired(first, lambda each: each.costs(clock))
     if row is not first and len(scores) > 1:
-        ratio = "{:.2f} ({:.2f} to {:.2f})".format(*geometric_interval([a / b for a, b in times]))
-        ratio = ABSENT if "nan" in ratio else ratio
+        ratio = _ratio(row, first, lambda each: each.costs(clock))
         if row.settings.get("target") is None:
             interval = mean_interval([own - other for own, other in scores])
             gain = " ± ".join(format_score(table.metric, part) for part in interval)
     if missed := row.costs(clock).count(math.inf):
         ratio = f"{missed} missed"
     return {"Score less the first's": gain, "Time over the first's": ratio}
+
+
+def _median_time(times: list[float]) -> str:
+    middle = "never" if median(times) == math.inf else f"{median(times):.1f}"
+    missed = times.count(math.inf)
+    return f"{middle}, {missed} missed" if 0 < missed < len(times) else middle
+
+
+def _ratio(row: Row, other: Row | None, values: Callable[[Row], list[float]]) -> str:
+    """The geometric mean over the seeds that both rows have, with its interval if they are many."""
+    ratios = [own / theirs for own, theirs in row.paired(other, values)] if other else []
+    if not ratios:
+        return ABSENT
+    mean, low, high = geometric_interval(ratios)
+    if math.isnan(mean):
+        return ABSENT
+    return f"{mean:.2f} ({low:.2f} to {high:.2f})" if len(ratios) > 1 else f"{mean:.2f}"
 
 
 def _number(value: float | None, style: str) -> str:

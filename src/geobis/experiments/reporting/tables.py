@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from statistics import fmean, linear_regression, median
+from statistics import fmean, linear_regression
 from typing import Any
 
 from geobis.experiments.records import Record
@@ -31,18 +31,18 @@ class Row:
         values = [getattr(result, field) for result in self.results]
         return None if None in values else fmean(values)
 
-    def time_to(self, target: float, clock: str) -> float:
-        """The median over seeds, where a run that never gets there, or diverges, takes forever."""
-        return median(self._times_to(target, clock))
+    def second_moments(self) -> list[float]:
+        return [result.second_moment or math.nan for result in self.results]
 
-    def _times_to(self, target: float, clock: str) -> list[float]:
+    def times_to(self, target: float, clock: str) -> list[float]:
+        """A run that never gets there, or diverges, takes forever."""
         points = [None if result.diverged else result.reaching(target) for result in self.results]
         return [elapsed(point, clock) if point else math.inf for point in points]
 
     def costs(self, clock: str) -> list[float]:
         """Each run's time to its own target, or its whole time if it has none."""
         if (target := self.settings.get("target")) is not None:
-            return self._times_to(target, clock)
+            return self.times_to(target, clock)
         return [elapsed(result.final, clock) for result in self.results]
 
     def paired(
@@ -69,28 +69,52 @@ class Table:
         best = max(scores, default=math.nan)
         return best - (1 - NEAR_BEST) * abs(best)
 
-    def ratio_to_uniform_row(self, row: Row) -> float | None:
-        """The second moment over that of the row that differs only in sampling uniformly."""
-        for other in self.rows:
-            if other is not row and other.settings == row.settings | {"design": "uniform"}:
-                moment, uniform = row.mean("second_moment"), other.mean("second_moment")
-                return moment / uniform if moment and uniform else None
-        return None
+    def uniform_twin(self, row: Row) -> Row | None:
+        """The row that differs only in sampling uniformly, and perhaps in its tuned rate."""
+        if row.settings.get("design") == "uniform":
+            return None
+        wanted = row.settings | {"design": "uniform", "lr": None}
+        twins = [other for other in self.rows if other.settings | {"lr": None} == wanted]
+        if len(twins) > 1:
+            twins = [twin for twin in twins if twin.settings["lr"] == row.settings["lr"]]
+        return twins[0] if twins else None
 
-    def budget_sweeps(self) -> list[tuple[str, list[float], list[float]]]:
-        """(label, budgets, second moments) for each set of rows that differ only in budget."""
-        sweeps = defaultdict(list)
-        for row in self.rows:
-            budget = row.settings.get("budget")
-            moment = row.mean("second_moment")
-            if isinstance(budget, int | float) and moment and math.isfinite(moment):
-                rest = repr(row.settings | {"budget": type(budget)})
-                sweeps[row.label, rest].append((budget, moment))
-        return [
-            (label, [budget for budget, _ in pairs], [moment for _, moment in pairs])
-            for (label, _), pairs in sweeps.items()
-            if len(pairs) > 1
+    def budget_sweeps(self) -> list["Sweep"]:
+        """Each set of rows that differ only in their budget, and perhaps in a rate for each."""
+        measured = [
+            row
+            for row in self.rows
+            if isinstance(row.settings.get("budget"), int | float)
+            and 0 < (row.mean("second_moment") or 0) < math.inf
         ]
+        sweeps = []
+        for rows in _alike_but_for(measured, "lr"):
+            has_one_rate_each = len({row.settings["budget"] for row in rows}) == len(rows)
+            sweeps += [rows] if has_one_rate_each else _alike_but_for(rows)
+        return [Sweep(rows) for rows in sweeps if len(rows) > 1]
+
+
+def _alike_but_for(rows: list[Row], *keys: str) -> list[list[Row]]:
+    """Lists of rows that differ only in their budget's value, and in these keys."""
+    lists = defaultdict(list)
+    for row in rows:
+        ignored = dict.fromkeys(keys) | {"budget": type(row.settings["budget"])}
+        lists[row.label, repr(row.settings | ignored)].append(row)
+    return list(lists.values())
+
+
+class Sweep:
+    """The second moment against the budget."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.label = rows[0].label
+        self.budgets = [row.settings["budget"] for row in rows]
+        self.moments = [fmean(row.second_moments()) for row in rows]
+        by_seed = [dict(zip(row.seeds, row.second_moments(), strict=True)) for row in rows]
+        seeds = [seed for seed in rows[0].seeds if all(seed in each for each in by_seed)]
+        lines = [[each[seed] for each in by_seed] for seed in seeds] or [self.moments]
+        #: The log-log slope on each seed that all the rows have.
+        self.slopes = [log_log_slope(self.budgets, moments) for moments in lines]
 
 
 def log_log_slope(budgets: list[float], moments: list[float]) -> float:

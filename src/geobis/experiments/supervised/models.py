@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from geobis.experiments.settings import Recurrent
 from geobis.experiments.supervised.data import CLASSES
-from geobis.experiments.supervised.recurrence import recur
+from geobis.nn import recur
 
 
 class Network(nn.Module):
@@ -140,9 +140,15 @@ class OrthogonalRNN(Network):
         nn.init.normal_(self.embedding.weight, std=hidden**-0.5 if signed else 0.01)
 
     def forward(self, sequences: Tensor) -> Tensor:
-        drive = self.embedding(sequences.transpose(0, 1).contiguous())
-        states = recur(drive, self.recurrent.weight, self.bias, signed=self.signed)
-        return self.readout(states[-self.answers :]).transpose(0, 1).squeeze(1)
+        states = recur(
+            sequences.transpose(0, 1),
+            self.embedding.weight,
+            self.recurrent.weight,
+            self.bias,
+            activation="modrelu" if self.signed else "relu",
+            last=self.answers,
+        )
+        return self.readout(states).transpose(0, 1).squeeze(1)
 
 
 def _plane_rotations(size: int) -> Tensor:

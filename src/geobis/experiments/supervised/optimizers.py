@@ -92,6 +92,21 @@ def _library(kind: Any, model: Network, settings: Supervised, options: Options) 
     return [kind(groups, lr=settings.lr, **{"seed": settings.seed, **options})]
 
 
+def _sgd_beside_adam(model: Network, settings: Supervised, options: Options) -> list[Optimizer]:
+    """The paper's step for the constrained weights, with free weights that learn at Adam's pace."""
+    constrained, free = (group["params"] for group in _groups(model, settings))
+    names = [f"{name}.weight" for name in model.orthogonal]
+    named = zip(names, constrained, strict=True)
+    return [
+        geobis.SGD(named, lr=settings.lr, **{"seed": settings.seed, **options}),
+        _free_adam(free, settings),
+    ]
+
+
+def _free_adam(weights: list[nn.Parameter], settings: Supervised) -> Optimizer:
+    return torch.optim.Adam(weights, lr=settings.euclidean_lr or PEER_EUCLIDEAN_LR, fused=True)
+
+
 def _adam(
     model: Network, settings: Supervised, options: Options, fused: bool | None = None
 ) -> list[Optimizer]:
@@ -143,13 +158,14 @@ def _peer(kind: Any, model: Network, settings: Supervised, options: Options) -> 
         options = {"seed": settings.seed, **options}
     return [
         kind(constrained, lr=settings.lr, **options),
-        torch.optim.Adam(free, lr=settings.euclidean_lr or PEER_EUCLIDEAN_LR, fused=True),
+        _free_adam(free, settings),
     ]
 
 
 _BUILDERS: dict[str, tuple[Builder, tuple[str, ...]]] = {
     "adam": (partial(_library, geobis.Adam), SAMPLING_KEYS),
     "sgd": (partial(_library, geobis.SGD), ("momentum", *SAMPLING_KEYS)),
+    "sgd-adam": (_sgd_beside_adam, ("momentum", *SAMPLING_KEYS)),
     "muon": (partial(_library, geobis.Muon), ("momentum", *SAMPLING_KEYS)),
     "unconstrained": (_adam, ()),
     "unconstrained-fused": (partial(_adam, fused=True), ()),

@@ -95,6 +95,13 @@ class RSDM(_Peer):
         self.cell_size = cell_size
         self.generator = torch.Generator().manual_seed(seed)
 
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"generator": self.generator.get_state()}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.generator.set_state(state_dict["generator"])
+
     def move(self, point: Tensor, direction: Tensor, lr: float) -> None:
         if point.shape[0] < point.shape[1]:
             point, direction = point.T, direction.T

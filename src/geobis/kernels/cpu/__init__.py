@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from geobis.kernels import reference
-from geobis.kernels.cpu import dense, givens, mixing, partition, rows, sampling, tables, whitening
+from geobis.kernels.cpu import (
+    dense,
+    givens,
+    mixing,
+    partition,
+    recurrence,
+    rows,
+    sampling,
+    tables,
+    whitening,
+)
 from geobis.kernels.cpu.memory import (
     ELEMENTS,
     address_table,
@@ -279,3 +289,19 @@ def draw_independently(
     arguments = array(scores), array(level), array(floor), key, drawn
     in_parallel(sampling.draw_independently, drawn.size, drawn.size, *arguments)
     return torch.from_numpy(np.flatnonzero(drawn))
+
+
+def advance_states(tape: Tensor, weights: Tensor, bias: Tensor, signed: bool) -> None:
+    tasks = -(-tape.shape[1] // recurrence.GROUP)
+    operands = tape.numpy(), recurrence.packed(weights.T), array(bias), signed
+    in_parallel(recurrence.advance_states, tasks, tape.numel(), *operands)
+
+
+def retrace_states(tape: Tensor, recurrent: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    errors = tape.new_empty(len(tape) - 1, *upstream.shape[1:])
+    bias_gradients = tape.new_zeros(upstream.shape[1:])
+    tasks = -(-tape.shape[1] // recurrence.GROUP)
+    operands = tape.numpy(), recurrence.packed(recurrent), array(upstream)
+    results = errors.numpy(), bias_gradients.numpy()
+    in_parallel(recurrence.retrace_states, tasks, tape.numel(), *operands, *results)
+    return errors, bias_gradients.sum(0)

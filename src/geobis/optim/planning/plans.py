@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from geobis.blocks.givens import PAIR_BLOCKS
-from geobis.blocks.plan import STORED_FIELDS, Plan, block_count
+from geobis.blocks.plan import STORED_FIELDS, Plan, block_count, budget_count
 from geobis.blocks.projected import PROJECTED_BLOCKS
 from geobis.designs.budgets import cell_size_for, check_floor, count_blocks
 from geobis.designs.catalogue import DESIGNS, check_limit
@@ -37,7 +37,9 @@ CELL_SIZE = 32
 # Up to this many entries a step is mostly overhead, so cells of twice the size come nearly free.
 SMALL_MATRIX = 256 * 512
 # Shares of the blocks drawn under budget="auto".
-SHARES = {"givens": 0.02, "matchings": 0.05, "rows": 0.25, "columns": 0.25, "factors": 0.25}
+SHARES = {"givens": 0.02, "matchings": 0.05} | dict.fromkeys(
+    ("rows", "columns", "factors", "whole"), 0.25
+)
 # Proxy scores keep this part of the budget for uniform sampling, unless a floor is given.
 PROXY_FLOOR = 0.1
 SHORTEST_CORRECTION_INTERVAL = 64
@@ -50,7 +52,7 @@ def check_plan(fields: Mapping[str, Any]) -> None:
     is_complete = {"transposed", *STORED_FIELDS} == fields.keys() - {"tile_size"}
     is_known = (
         fields["design"] in DESIGNS
-        and fields["blocks"] in (*SHARES, "whole")
+        and fields["blocks"] in SHARES
         and fields["retraction"] in ANGLES
     )
     sizes = [fields["block_size"], fields["cell_size"]]
@@ -118,11 +120,8 @@ def _plan(manifold: Manifold, layout: Layout, group: Mapping[str, Any], signed: 
         check_signed(manifold, group)
         if manifold.rowwise:
             design = signed_design(rows, columns, group)
-    if manifold.block_kinds == ("whole",) and design != "dense":
-        raise ValueError(
-            f"manifold={group['manifold']!r} takes only design='dense'. Leave design, budget and "
-            "the other options of sampling out."
-        )
+    if manifold.block_kinds == ("whole",):
+        _check_whole(layout, design, group)
     _check_combination(manifold, design, group, signed)
     if rows == 1 and (DESIGNS[design].partitions or not manifold.rowwise):
         # A single row has no pair to sample.
@@ -133,7 +132,7 @@ def _plan(manifold: Manifold, layout: Layout, group: Mapping[str, Any], signed: 
         # Most of a long matrix's step is spent on thin products. QR takes two, and Cayley four.
         long = blocks in PROJECTED_BLOCKS and rows > max(columns, LARGEST_DENSE)
         retraction = "qr" if long else manifold.retractions[0]
-    count = block_count(blocks, group["block_size"], rows, columns)
+    count = block_count(blocks, group["block_size"], layout.oriented)
 
     budget: int | float | str = 1.0
     cell_size = rows
@@ -166,6 +165,17 @@ def _plan(manifold: Manifold, layout: Layout, group: Mapping[str, Any], signed: 
         proxy=proxy,
         correction_interval=interval,
     )
+
+
+def _check_whole(layout: Layout, design: str, group: Mapping[str, Any]) -> None:
+    name = group["manifold"]
+    if design != "dense" and layout.count == 1:
+        raise ValueError(
+            f"manifold={name!r} draws whole matrices from a stack, so a single one takes only "
+            "design='dense'. Leave design, budget and the other options of sampling out."
+        )
+    if group["block_size"] > 1:
+        raise ValueError(f"a block of manifold={name!r} is one matrix. Leave block_size out.")
 
 
 def _choose_design(manifold: Manifold, rows: int, columns: int, group: Mapping[str, Any]) -> str:
@@ -286,17 +296,18 @@ def _choose_budget(
     budget = group["budget"]
     floor = group["floor"]
     limit = DESIGNS[design].limit
+    copies = budget_count(blocks, layout)
     if budget == "auto":
         budget = count_blocks(SHARES[blocks], count)
         if blocks == "givens":
             # Fewer pairs than rows would leave rows idle.
             budget = max(min(budget, most_pairs(layout) // 8), min(layout.oriented[1], count))
         if limit is not None:
-            budget = max(1, min(budget, limit // layout.count // len(group["params"])))
+            budget = max(1, min(budget, limit // copies // len(group["params"])))
     drawn = count if budget == "scheduled" else count_blocks(budget, count)
     if blocks == "givens" and budget != "scheduled":
         check_pairs(layout, drawn)
-    check_limit(design, layout.count * (1 if budget == "scheduled" else drawn))
+    check_limit(design, copies * (1 if budget == "scheduled" else drawn))
     if floor is not None and not check_floor(floor, drawn, count) and group["scores"] == "proxy":
         raise ValueError(
             "floor=0 would never draw a block whose proxy score is zero, which biases the step. "
