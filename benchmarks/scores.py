@@ -22,7 +22,7 @@ from geobis.experiments.reporting.intervals import geometric_interval
 from geobis.experiments.supervised.data import CLASSES, load_images
 
 SEEDS = range(5)
-MOST_STEPS = 1500
+MOST_STEPS = 1200
 CHECKED_EVERY = 10
 TREE_TARGET = 0.5
 EXPERTS = 64
@@ -72,18 +72,20 @@ def _routed_digits(data_dir: Path) -> list[tuple[Tensor, Tensor, Tensor]]:
 def experts(data_dir: Path) -> Problem:
     training, validation = _routed_digits(data_dir)
     weight = nn.Parameter(torch.eye(EXPERT_SIZE).repeat(EXPERTS, 1, 1))
-
-    def logits(features: Tensor, routes: Tensor) -> Tensor:
-        return GAIN * (weight[:, :CLASSES][routes] @ features[..., None])[..., 0]
+    # A random readout spreads the gradient over all of an expert's rows, as a later layer would.
+    readout = GAIN * geobis.project_(torch.randn(EXPERT_SIZE, CLASSES))
 
     def loss() -> Tensor:
         chosen = torch.randint(len(training[0]), (EXPERT_BATCH,))
         features, routes, labels = (each[chosen] for each in training)
-        return nn.functional.cross_entropy(logits(features, routes), labels)
+        outputs = (weight[routes] @ features[..., None])[..., 0]
+        return nn.functional.cross_entropy(outputs @ readout, labels)
 
     def done() -> bool:
         features, routes, labels = validation
-        return bool((logits(features, routes).argmax(1) == labels).float().mean() >= EXPERT_TARGET)
+        # Here the readout comes first, which spares a copy of an expert for each image.
+        guesses = (features[:, None] @ (weight.mT @ readout)[routes])[:, 0].argmax(1)
+        return bool((guesses == labels).float().mean() >= EXPERT_TARGET)
 
     return Problem(weight, "orthogonal", loss, done)
 
@@ -164,7 +166,7 @@ RACES: dict[str, tuple[Callable[[Path], Problem], Any, dict[str, Entry]]] = {
         {
             "every matrix": Entry({}, 64, skips=False),
             "the default": Entry({}, 64),
-            "uniform, 25%": Entry({"design": "uniform"}, 32),
+            "uniform, 25%": Entry({"design": "uniform"}, 16),
             "water-filled, 25%": Entry({"design": "bernoulli"}, 64),
         },
     ),
@@ -172,10 +174,10 @@ RACES: dict[str, tuple[Callable[[Path], Problem], Any, dict[str, Entry]]] = {
         tree,
         geobis.Adam,
         {
-            "every matrix": Entry({}, 0.16, skips=False),
-            "the default": Entry({}, 0.16),
+            "every matrix": Entry({}, 0.08, skips=False),
+            "the default": Entry({}, 0.08),
             "uniform, 25%": Entry({"design": "uniform"}, 0.08),
-            "water-filled, 25%": Entry({"design": "bernoulli"}, 0.16),
+            "water-filled, 25%": Entry({"design": "bernoulli"}, 0.08),
         },
     ),
     "Experts, SGD": (
