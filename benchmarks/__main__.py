@@ -54,6 +54,7 @@ BY_NAME = {
     "muon-race": race.main,
     "suite": suite.main,
     "finetune": finetune.main,
+    "finetune-rates": finetune.rates,
     "finetune-steps": finetune_steps.main,
     "records": records.main,
     "scores": scores.main,

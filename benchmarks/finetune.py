@@ -187,15 +187,23 @@ def _plot(results: Results) -> None:
     picture.savefig(DOCS / "images" / "forgetting.png", dpi=110)
 
 
-def main(data_dir: Path | None) -> None:
+def _folder(data_dir: Path | None) -> Path:
     if data_dir is None:
         raise SystemExit("Give --data-dir a folder with wikitext-2 and cifar-10-batches-bin.")
-    starts = [*map(_start, MODELS), _start("SmolLM2", RACE_SEEDS[0])]
+    return data_dir
+
+
+def rates(data_dir: Path | None) -> None:
     carried = [trial for row in carry_trials().values() for trial in row.values()]
-    tuned = [trial for ladder in ladder_trials().values() for trial in ladder]
-    results = run_all(data_dir, [*starts, *carried, *tuned])
-    race = race_trials(results)
-    results |= run_all(data_dir, [trial for trials in race.values() for trial in trials])
+    results = run_all(_folder(data_dir), [*map(_start, MODELS), *carried])
     publish("finetune-rates", _carry_table(results))
+
+
+def main(data_dir: Path | None) -> None:
+    starts = [_start("SmolLM2"), _start("SmolLM2", RACE_SEEDS[0])]
+    tuned = [trial for ladder in ladder_trials().values() for trial in ladder]
+    results = run_all(_folder(data_dir), [*starts, *tuned])
+    race = race_trials(results)
+    results |= run_all(_folder(data_dir), [trial for trials in race.values() for trial in trials])
     publish("finetune", _race_table(results, race))
     _plot(results)

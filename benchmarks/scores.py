@@ -17,9 +17,9 @@ from benchmarks.page import figure, publish, table
 from benchmarks.racing import Run, Side, race, run_until
 from benchmarks.timing import milliseconds
 from examples import pose_graph, spd_tree
-from geobis.blocks import whole
 from geobis.experiments.reporting.intervals import geometric_interval
 from geobis.experiments.supervised.data import CLASSES, load_images
+from geobis.kernels import matrices
 
 SEEDS = range(5)
 MOST_STEPS = 1200
@@ -110,7 +110,7 @@ def _optimizer(problem: Problem, kind: Any, lr: float, **options: Any) -> torch.
 
 def _skipping(enabled: bool) -> Any:
     """The dense step may be kept from skipping the matrices that have no gradient."""
-    return patch.object(whole, "LEAST_STACK", whole.LEAST_STACK if enabled else math.inf)
+    return patch.object(matrices, "LEAST_STACK", matrices.LEAST_STACK if enabled else math.inf)
 
 
 def _spread(problem: Problem) -> float:
@@ -184,11 +184,12 @@ RACES: dict[str, tuple[Callable[[Path], Problem], Any, dict[str, Entry]]] = {
         experts,
         geobis.SGD,
         {
+            "every matrix": Entry({}, 0.5, skips=False),
             "the default": Entry({}, 0.5),
-            "cells of 32": Entry({"cell_size": 32}, 0.5),
-            "uniform, 2%": Entry({"design": "uniform", "budget": 0.02}, 0.125),
+            "cells of 32, in every matrix": Entry({"cell_size": 32}, 0.5, skips=False),
+            "uniform, 2%": Entry({"design": "uniform", "budget": 0.02}, 0.25),
             "water-filled, 2%": Entry(SHARED, 0.5),
-            "by proxy, 2%": Entry(SHARED | {"scores": "proxy"}, 0.25),
+            "by proxy, 2%": Entry(SHARED | {"scores": "proxy"}, 0.5),
         },
     ),
 }

@@ -6,27 +6,13 @@ from torch import Tensor
 
 from geobis.blocks.base import Blocks
 from geobis.blocks.plan import Plan
-from geobis.kernels import is_accelerated
 from geobis.kernels.matrices import Matrices
 from geobis.kernels.operands import Direction
 from geobis.numerics.norms import frobenius_norms
 
-#: The indices of some matrices of a stack, or `EVERY`.
-Chosen = Tensor | slice
-EVERY = slice(None)
-#: Takes some matrices, their tangents' coordinates and their step sizes, and gives the new points.
-Descend = Callable[[Chosen, Tensor, Tensor], Tensor]
-# Picking matrices out of a stack pays if it has at least this many, and at most half are picked.
-LEAST_STACK = 16
-
-
-def nonzero_matrices(stack: Tensor) -> Chosen:
-    """Those that are worth working on: in a table, a minibatch leaves most gradients at zero."""
-    # A GPU would make the host wait for their number.
-    if len(stack) < LEAST_STACK or is_accelerated(stack):
-        return EVERY
-    chosen = stack.flatten(1).count_nonzero(1).nonzero()[:, 0]
-    return chosen if 0 < len(chosen) <= len(stack) // 2 else EVERY
+#: Takes the indices of some matrices, or None for all; their tangents' coordinates; and their step
+#: sizes. Gives the new points.
+Descend = Callable[[Tensor | None, Tensor, Tensor], Tensor]
 
 
 class Whole(Blocks):
@@ -45,14 +31,9 @@ class Whole(Blocks):
         return norms.view(1, -1).to(self.like.dtype.to_real())
 
     def move_all(self, step_size: float) -> None:
-        # This is water-filling at a budget that caps every score but the zeros, so it is exact.
-        self._move(nonzero_matrices(self.followed), step_size)
+        self.points.tensor.copy_(self._descend(None, self.followed, step_size / self._scales))
 
     def move(self, indices: Tensor, step_sizes: Tensor) -> None:
         if len(indices):
-            self._move(indices, step_sizes.to(self._scales.dtype)[:, None, None])
-
-    def _move(self, chosen: Chosen, step_sizes: float | Tensor) -> None:
-        tangent = self.followed[chosen]
-        moved = self._descend(chosen, tangent, step_sizes / self._scales[chosen])
-        self.points.tensor[chosen] = moved
+            scaled = step_sizes.to(self._scales.dtype)[:, None, None] / self._scales[indices]
+            self.points.tensor[indices] = self._descend(indices, self.followed[indices], scaled)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from geobis.designs.base import Budget, Cells, Population
 from geobis.designs.stream import Stream
-from geobis.kernels import backend
 from geobis.kernels.pairs import pair_count, pair_rows
 from geobis.kernels.widths import widen
 
@@ -37,10 +36,7 @@ def partition_weight(rows: int, cell_size: int) -> tuple[int, float]:
 def draw_partition(population: Population, budget: Budget, stream: Stream) -> Cells:
     """A uniform partition into nearly equal cells. It needs no score."""
     rows = population.rows
-    like = population.like
-    keys = stream.keys()
-    each = population.matrices // len(keys)
-    order = backend(like).random_orders(keys, each, rows, like, stream.turn)
+    order = stream.orders(population.matrices, rows, population.like)
     return Cells(order, *partition_weight(rows, budget.cell_size))
 
 

@@ -42,6 +42,11 @@ class Stream:
         """`count` numbers in [0, 1), on the device of `like`."""
         return backend(like).random_bits(self.key(), count, like).to(precise(like)) * 2.0**-53
 
+    def orders(self, matrices: int, rows: int, like: Tensor) -> Tensor:
+        """A random order of the rows, for each matrix of all the parameters."""
+        keys = self.keys()
+        return backend(like).random_orders(keys, matrices // len(keys), rows, like, self.turn)
+
     def on_host(self) -> np.random.Generator:
         """A NumPy generator, for the designs that run on the host."""
         return np.random.default_rng(self.key())

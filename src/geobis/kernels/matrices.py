@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 # At an address that is a multiple of this, a GPU loads several entries at once.
 ALIGNMENT = 16
+# Picking matrices out of a stack pays if it has at least this many, and at most half are picked.
+LEAST_STACK = 16
 _NO_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -42,6 +44,23 @@ def is_gapless(tensor: Tensor) -> bool:
         tensor.is_contiguous()
         or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
     )
+
+
+def is_worth_cutting(count: int) -> bool:
+    return count >= LEAST_STACK
+
+
+def nonzero_matrices(stack: Tensor) -> Tensor | None:
+    """Their indices, if it pays to work on them alone, as when a minibatch touches few of them."""
+    # A GPU would make the host wait for their number.
+    if not is_worth_cutting(len(stack)) or is_accelerated(stack):
+        return None
+    entries = (torch.view_as_real(stack) if stack.is_complex() else stack).flatten(1)
+    # Most stacks show in their first entries that they are full.
+    if entries[:, 0].count_nonzero() > len(stack) // 2:
+        return None
+    chosen = (entries.amax(1).bool() | entries.amin(1).bool()).nonzero()[:, 0]
+    return chosen if 0 < len(chosen) <= len(stack) // 2 else None
 
 
 class Matrices:

@@ -11,8 +11,8 @@ from torch import Tensor
 from geobis.blocks.base import Blocks
 from geobis.blocks.plan import Plan
 from geobis.blocks.probes import Count
-from geobis.blocks.whole import EVERY, Chosen, Whole, nonzero_matrices
-from geobis.kernels.matrices import Matrices
+from geobis.blocks.whole import Whole
+from geobis.kernels.matrices import Matrices, nonzero_matrices
 from geobis.kernels.operands import Direction
 from geobis.manifolds.base import Frame, Manifold
 from geobis.numerics.norms import frobenius_norms
@@ -32,9 +32,9 @@ class _FramedPoints(Matrices):
         return self.manifold.frame(self.tensor)
 
 
-def _frame_of(points: Matrices, chosen: Chosen = EVERY) -> Frame:
+def _frame_of(points: Matrices, chosen: Tensor | None = None) -> Frame:
     assert isinstance(points, _FramedPoints)
-    return points.frame if chosen is EVERY else points.manifold.frame(points.tensor[chosen])
+    return points.frame if chosen is None else points.manifold.frame(points.tensor[chosen])
 
 
 class DenseManifold(Manifold):
@@ -56,11 +56,12 @@ class DenseManifold(Manifold):
         framed = _FramedPoints(points, self)
         slopes = gradient.read()
         chosen = nonzero_matrices(slopes)
-        coordinates = self.coordinates(_frame_of(framed, chosen), slopes[chosen])
+        touched = slopes if chosen is None else slopes[chosen]
+        coordinates = self.coordinates(_frame_of(framed, chosen), touched)
         # A finite gradient may still overflow in the frame of a huge matrix.
         numbers = torch.view_as_real(coordinates) if coordinates.is_complex() else coordinates
         numbers.nan_to_num_().clamp_(-LARGEST_COORDINATE, LARGEST_COORDINATE)
-        if isinstance(chosen, Tensor):
+        if chosen is not None:
             coordinates = coordinates.new_zeros(slopes.shape).index_copy_(0, chosen, coordinates)
         return framed, Matrices.of(coordinates.contiguous())
 
@@ -90,7 +91,7 @@ class DenseManifold(Manifold):
         return super().update_momentum(points, direction, plan)
 
     def blocks(self, points: Matrices, direction: Direction, plan: Plan) -> Blocks:
-        def descend(chosen: Chosen, tangent: Tensor, step_sizes: Tensor) -> Tensor:
+        def descend(chosen: Tensor | None, tangent: Tensor, step_sizes: Tensor) -> Tensor:
             return self.descend(_frame_of(points, chosen), tangent, step_sizes)
 
         return Whole(points, direction, plan, descend)

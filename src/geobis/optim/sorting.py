@@ -15,6 +15,7 @@ from geobis.optim.free import FreeBucket, free_buckets
 from geobis.optim.guard import obeys_flag
 from geobis.optim.sampled.sharded import shard_group
 from geobis.optim.sampled.step import SampledWeights
+from geobis.optim.sampled.touched import may_be_cut
 from geobis.optim.tiled.step import TiledWeights
 from geobis.optim.weights import States, Weight
 from geobis.optim.writes import Change
@@ -74,6 +75,7 @@ def _may_join(weight: Weight) -> bool:
     return (
         not weight.options["statistics"]
         and all(DESIGNS[plan.design].batched for plan in weight.plans)
+        and not may_be_cut(weight)
         and parameter.is_contiguous()
         and not is_wrapper(parameter)
         and not parameter.grad.is_sparse

@@ -80,7 +80,7 @@ def _cells(table: Table, row: Row, target: float, clock: str) -> dict[str, str]:
         "K*": _number(row.mean("scheduled_share"), ".2%"),
         "Second moment": _number(row.mean("second_moment"), ".2e"),
         "Ratio to uniform run": _ratio(row, twin, Row.second_moments),
-        "Ratio on same gradients": _number(row.mean("ratio_to_uniform"), ".2f"),
+        "Ratio on same gradients": _geometric([each.ratio_to_uniform or 0 for each in row.results]),
         f"Time to {NEAR_BEST} best": _median_time(times),
         "That over the uniform run's": _ratio(row, twin, lambda each: each.times_to(target, clock)),
         "Constraint error": _number(max(errors, default=None), ".0e"),
@@ -110,8 +110,12 @@ def _median_time(times: list[float]) -> str:
 
 
 def _ratio(row: Row, other: Row | None, values: Callable[[Row], list[float]]) -> str:
-    """The geometric mean over the seeds that both rows have, with its interval if they are many."""
-    ratios = [own / theirs for own, theirs in row.paired(other, values)] if other else []
+    """Over the seeds that both rows have."""
+    return _geometric([own / theirs for own, theirs in row.paired(other, values)] if other else [])
+
+
+def _geometric(ratios: list[float]) -> str:
+    """The geometric mean, with its interval if there are several."""
     if not ratios:
         return ABSENT
     mean, low, high = geometric_interval(ratios)

@@ -216,6 +216,13 @@ class Bucket:
         self._write_backs.append(partial(torch.where, healthy, copy, joined, out=joined))
         return copy
 
+    def _selected(self, tensor: Tensor, axis: int, indices: Tensor, changes: bool) -> Tensor:
+        """For a bucket that steps only some rows or matrices."""
+        copy = tensor.index_select(axis, indices)
+        if changes:
+            self._write_backs.append(partial(tensor.index_copy_, axis, indices, copy))
+        return copy
+
     def _make_state(self, name: str) -> None:
         for weight, state in zip(self.weights, self.states, strict=True):
             tensor = weight.state_tensor(state, self.plan, name)

@@ -1,7 +1,6 @@
 """A table with a sparse gradient, cut down to the rows that the gradient touches."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -31,13 +30,7 @@ class SparseBucket(Bucket):
 
     def _gather(self, name: str, tensors: Sequence[Tensor], changes: bool) -> Matrices:
         table = super()._gather(name, tensors, changes).tensor[0]
-        return Matrices.of(self._touched(table, 0, changes)[None])
+        return Matrices.of(self._selected(table, 0, self._rows, changes)[None])
 
     def _gather_numbers(self, joined: Tensor, changes: bool) -> Tensor:
-        return self._touched(joined, 1, changes)
-
-    def _touched(self, tensor: Tensor, axis: int, changes: bool) -> Tensor:
-        copy = tensor.index_select(axis, self._rows)
-        if changes:
-            self._write_backs.append(partial(tensor.index_copy_, axis, self._rows, copy))
-        return copy
+        return self._selected(joined, 1, self._rows, changes)

@@ -17,6 +17,7 @@ from geobis.optim.sampled.budget import choose_budget
 from geobis.optim.sampled.drift import correct_drift
 from geobis.optim.sampled.sharded import ShardedBucket, shard_group
 from geobis.optim.sampled.sparse import SparseBucket, has_sparse_rows
+from geobis.optim.sampled.touched import TouchedBucket, may_be_cut
 from geobis.optim.weights import States, Weight
 from geobis.optim.writes import Change
 
@@ -123,5 +124,7 @@ def _buckets(like: Sequence[Weight], states: States) -> list[Bucket]:
     first = like[0]
     if processes := shard_group(first, states.get(first.parameter, {})):
         return [ShardedBucket(like, plan, processes) for plan in first.plans]
+    if len(like) == 1 and may_be_cut(first):
+        return [TouchedBucket(like, first.plans[0])]
     kind = SparseBucket if has_sparse_rows(first) else Bucket
     return [kind(like, plan) for plan in first.plans]
