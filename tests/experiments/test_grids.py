@@ -18,8 +18,9 @@ def test_the_library_accepts_every_bundled_row(name):
 @pytest.mark.parametrize("task", ["copy", "adding", "psmnist", "adapter"])
 def test_the_papers_tables_have_all_their_rows(task):
     rows = [(r.settings.design, r.settings.budget) for r in load_runs(f"geobis-{task}", "quick")]
-    sampled = [(design, budget) for design in ("bernoulli", "uniform") for budget in (4, 8, 16)]
-    assert rows == [("dense", None), *sampled]
+    budgets, frozen = ([8], []) if task == "psmnist" else ([4, 8, 16], [("matching", None)])
+    sampled = [(design, budget) for design in ("bernoulli", "uniform") for budget in budgets]
+    assert rows == [("dense", None), *sampled, *frozen]
 
 
 def test_the_full_scale_has_the_slides_environment_sizes_and_periods():

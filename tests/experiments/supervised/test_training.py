@@ -12,6 +12,7 @@ OPTIMIZERS = get_args(OptimizerName)
 RATES = {
     "muon": 0.04,
     "sgd": 0.3,
+    "sgd-adam": 0.3,
     "landing": 0.3,
     "pogo": 0.3,
     "rsdm": 0.6,
