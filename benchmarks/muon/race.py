@@ -89,6 +89,16 @@ TEXT = [
         {"Muon": (Settings(0.02, 0.1, 0.08, 0.016, 0.01, 0.8, 0.00313, 0.1), "hidden")},
         RACE_SEEDS[:1],
     ),
+    Race(
+        Job("Llama", steps=150, vocabulary=50_000),
+        {
+            "Muon": (
+                Settings(0.06, 0.2, 0.16, 0.032, 0.02, 0.8, 0.00313, 0.1),
+                "head embeddings hidden first_intake",
+            )
+        },
+        RACE_SEEDS[:1],
+    ),
 ]
 _FOR_PICTURES = Settings(0.02, 0.1, 0.02, 0.004, 0.005, 0.2, 0.0125, 0.1), "hidden rest head intake"
 PICTURES = [
