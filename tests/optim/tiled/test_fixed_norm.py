@@ -48,6 +48,22 @@ def test_it_follows_the_formula(shape, options, side, grow_to):
     assert ours.square().mean().sqrt().item() == pytest.approx(size, rel=5e-4 if grow_to else 1e-9)
 
 
+@pytest.mark.parametrize("entries", [1, 4 * 8**2])
+def test_a_large_matrix_is_whitened_a_few_tiles_at_a_time(monkeypatch, entries):
+    counts = []
+
+    def counting(tiles, *operands):
+        counts.append(len(tiles))
+        return whitening.whiten(tiles, *operands)
+
+    monkeypatch.setattr("geobis.optim.tiled.step.ENTRIES", entries)
+    monkeypatch.setattr("geobis.optim.tiled.step.whiten", counting)
+    start, gradients = torch.randn(23, 40).double(), torch.randn(4, 23, 40).double()
+    ours = muon(start, gradients, lr=0.1, tile_size=8)
+    assert_close(ours, oracle.run_muon_on_a_fixed_norm(start, gradients, 0.1, 8))
+    assert counts == 4 * ([1] * 15 if entries == 1 else [4, 4, 4, 3])
+
+
 @pytest.mark.parametrize(
     ("shape", "rough", "options", "error"),
     [

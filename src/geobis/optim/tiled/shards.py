@@ -191,7 +191,7 @@ class Route:
     ) -> tuple[Tensor, Tensor]:
         """`whiten`, for this process's pieces and for the whiteners of the tiles that it owns."""
         arrived = self._exchange(pieces[self._order], self._sent, self._received)
-        if count := whiteners.shape[1]:
+        if count := len(whiteners):
             padded = pieces.new_zeros(count * self._slots, *pieces.shape[1:])
             tiles = join(padded.index_copy_(0, self._places, arrived), self._side, self._side)
             tiles, whiteners = whiten(tiles, whiteners, draws)

@@ -151,11 +151,11 @@ def _step(bucket: TileBucket, inputs: StepInputs) -> None:
     new_weights, state = muon.whitened_step(
         old_weights,
         -gradient if rule.maximize else gradient,
-        muon.State(old_momentum, unpacked(old_whiteners), old_radii),
+        muon.State(old_momentum, old_whiteners, old_radii),
         bucket.tiling,
         _draws(bucket, states, rounds, inputs.elapsed),
         muon.Settings(_straight(lr, plan.retraction), rule.decay, rule.nesterov, bool(radius)),
-        whiten if bucket.route is None else partial(bucket.route.whiten, whiten),
+        _whiten if bucket.route is None else partial(bucket.route.whiten, _whiten),
     )
     if has_gain:
         new_weights *= _gains(bucket, states, old_weights, gradient, inputs)
@@ -163,9 +163,26 @@ def _step(bucket: TileBucket, inputs: StepInputs) -> None:
     # Scatter.
     bucket.write(weights, gated(inputs.healthy, new_weights, old_weights))
     bucket.write(momenta, gated(inputs.healthy, state.momentum, old_momentum))
-    _store(whiteners, gated(inputs.healthy, packed(state.whiteners), old_whiteners))
+    _store(whiteners, gated(inputs.healthy, state.whiteners, old_whiteners))
     if radii:
         _store(radii, gated(inputs.healthy, state.radii, old_radii))
+
+
+def _whiten(tiles: Tensor, whiteners: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """`whiten`, for packed whiteners. A CPU takes only a few tiles at a time.
+
+    Whitening makes some thirty temporaries of its tiles' size. The allocator reuses small ones, but
+    gets each large one as new pages from the system, which takes longer than the products.
+    """
+    count = max(ENTRIES // tiles.shape[-1] ** 2, 1)
+    if is_accelerated(tiles) or len(tiles) <= count:
+        direction, corrected = whiten(tiles, unpacked(whiteners), draws)
+        return direction, packed(corrected)
+    direction, corrected = torch.empty_like(tiles), torch.empty_like(whiteners)
+    for begin in range(0, len(tiles), count):
+        some = slice(begin, begin + count)
+        direction[some], corrected[some] = _whiten(tiles[some], whiteners[some], draws[:, some])
+    return direction, corrected
 
 
 def _store(tensors: list[Tensor], joined: Tensor) -> None:
