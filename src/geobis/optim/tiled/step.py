@@ -171,8 +171,8 @@ def _step(bucket: TileBucket, inputs: StepInputs) -> None:
 def _whiten(tiles: Tensor, whiteners: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
     """`whiten`, for packed whiteners. A CPU takes only a few tiles at a time.
 
-    Whitening makes some thirty temporaries of its tiles' size. The allocator reuses small ones, but
-    gets each large one as new pages from the system, which takes longer than the products.
+    Whitening makes many temporaries of its tiles' size. The allocator reuses small ones, but gets
+    each large one as new pages from the system, which takes about as long as the products.
     """
     count = max(ENTRIES // tiles.shape[-1] ** 2, 1)
     if is_accelerated(tiles) or len(tiles) <= count:
